@@ -37,7 +37,7 @@ from .report import Report
 from .setup.installer import SetupOptions, SetupState
 from .setup.preconditions import refusal
 from .setup.private_place import add_packages, may_change, with_packages_in
-from .setup.steps import run_setup
+from .setup.steps import Questions, run_setup
 from .sources.proposal import fallback_notes, refuse_contradictions
 from .sources.workspace import Workspace
 
@@ -251,7 +251,7 @@ class _Launch:
     def _setup(self, request: SetupRequest, options: SetupOptions) -> Report:
         state = SetupState()
         try:
-            run_setup(request, options, state, lambda proposal, pin: None, self.progress)
+            run_setup(request, options, state, Questions(), self.progress)
         except DoctorError as error:
             state.notes[:0] = error.findings
         state.notes[:] = map(_in_the_apis_words, state.notes)

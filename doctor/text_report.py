@@ -86,6 +86,11 @@ def row(label: str, value: str) -> list[str]:
     return rows(label, [value])
 
 
+def unwrapped_row(command: str) -> str:
+    """A command below a row. It gets pasted, so it stays on one line."""
+    return f"  {'':<{_LABEL_WIDTH}}{command}"
+
+
 def optional_row(label: str, value: str | None) -> list[str]:
     """A row that is left out if it has no value."""
     if not value:

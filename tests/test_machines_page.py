@@ -6,7 +6,7 @@ import pytest
 from llama_doctor import facts, recipes
 from llama_doctor.findings import has_error
 from llama_doctor.planning.plan import Context, Release, SetupRequest
-from llama_doctor.planning.planner import ordered_plans
+from llama_doctor.planning.plan_order import ordered_plans
 
 from scripts import machines_page
 

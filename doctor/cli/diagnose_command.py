@@ -6,7 +6,6 @@ The checks and the report are imported only once the proof has started, to run s
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -95,9 +94,9 @@ def diagnose(
             _describe(diagnosis, outcome)
             outcome.lines, outcome.closing = diagnosis_lines(diagnosis), advice_lines(diagnosis)
         if done:
-            from .setup_command import undo_lines
+            from .setup_report import undo_lines
 
-            outcome.closing[:0] = undo_lines(done)
+            outcome.closing[:0] = [*undo_lines(done), ""]
         has_fault = any(found.severity != "info" for found in diagnosis.findings)
         if fix and has_fault and diagnosis.setup_request is None:
             outcome.closing.append("setup cannot mend this; see the fix above.")
@@ -136,7 +135,7 @@ def _run_setup(diagnosis: "Diagnosis", timeout_s: float, outcome: Outcome, *, ye
     from ..setup.installer import SetupOptions, SetupState
     from ..setup.steps import run_setup
     from .diagnosis_report import diagnosis_lines
-    from .setup_command import confirm_plan
+    from .setup_report import AtTerminal
 
     request, target = diagnosis.setup_request, diagnosis.subject.machine.target
     assert request is not None
@@ -145,7 +144,7 @@ def _run_setup(diagnosis: "Diagnosis", timeout_s: float, outcome: Outcome, *, ye
     state = SetupState()
     python = target.python if installs_in_place(diagnosis.subject.machine) else None
     how = SetupOptions(python=python, timeout_s=timeout_s)
-    run_setup(request, how, state, partial(confirm_plan, yes=yes), StderrProgress())
+    run_setup(request, how, state, AtTerminal(yes=yes), StderrProgress())
     if has_error(state.notes):
         raise DoctorError(*(note for note in state.notes if note.severity == "error"))
     outcome.findings += [note for note in state.notes if note.code in _ONLY_SETUP_KNOWS]

@@ -78,6 +78,13 @@ EngineVersion = Annotated[
         help="Default: the locked release, else the installed, else the newest.",
     ),
 ]
+Upgrade = Annotated[
+    bool, Option("--upgrade", help="Take the newest release that the project allows and that passes.")
+]
+ModelToLoad = Annotated[
+    str | None,
+    Option("--model", metavar="MODEL", help="Take a release that loads this model, named as for fit."),
+]
 CudaArch = Annotated[
     str | None,
     Option("--cuda-arch", metavar="LIST|all", help="CUDA architectures, as in 86,89. Default: your cards'."),

@@ -23,6 +23,7 @@ class Outcome:
     closing_findings: list[Finding] = field(default_factory=list)  # known early, and added last
     # Text for a program to read; findings then go to standard error.
     script: bool = False
+    brief: bool = False  # the text leaves out the notes that are only for the record
     for_another_machine: bool = False  # so its commands do not name our own llama-doctor
     status: int = 0  # an exit code that the findings alone do not give
 

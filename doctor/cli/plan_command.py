@@ -1,6 +1,7 @@
 """`llama-doctor plan`: its flags, and its report."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,18 +13,23 @@ from ..engines.target_choice import observe
 from ..errors import usage_error
 from ..facts import ENGINE, Machine, Shell
 from ..findings import GpuPolicy, has_error
+from ..machine import invocation
 from ..machine.profiles import load_profile
 from ..machine.redaction import without_credentials
 from ..planning.plan import Plan, Prerequisite, SetupRequest
+from ..planning.shortcuts import Shortcut
 from ..sources import proposal as planning
 from ..sources.proposal import Proposal
 from ..sources.source import ASSUMED_MB_PER_S, Download, Source
 from ..sources.workspace import Workspace
-from ..text_report import row, rows, wrapped
+from ..text_report import row, rows, unwrapped_row, wrapped
 from . import options
 from .detect_command import describe_target
 from .running import StderrProgress, reporting
 from .targets import chosen_python, may_ask
+
+# A download of 300 MB, or any compile. Before that long a wait, the plan names a quicker engine.
+_LONG_WAIT_S = 40
 
 
 def build_variables(plan: Plan) -> dict[str, str]:
@@ -91,7 +97,11 @@ def plan_data(proposal: Proposal) -> dict[str, Any]:
         "prebuilt_indexes": plan.prebuilt_indexes,
         "downloads": _downloads(proposal),
         "sources": list(map(_source_data, proposal.sources)),
-        "shortcuts": proposal.shortcuts,
+        "shortcuts": [
+            replace(shortcut, command=invocation.runnable_command(shortcut.command))
+            for shortcut in proposal.shortcuts
+        ],
+        "later_release": proposal.later_release,
         "jobs": plan.jobs,
         "build_seconds": plan.build_seconds,
         "prerequisites": prerequisites(plan),
@@ -132,7 +142,7 @@ def plan_lines(proposal: Proposal) -> list[str]:
         "",
         *row("Why", f"{plan.reason}."),
         *rows("Not chosen", [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()]),
-        *row("Release", f"{plan.release.version}, {plan.release.reason}"),
+        *row("Release", _release_text(proposal)),
     ]
     if target:
         lines += row("Target", describe_target(target))
@@ -141,9 +151,22 @@ def plan_lines(proposal: Proposal) -> list[str]:
     if plan.build.gfx_targets:
         lines += row("Targets", " ".join(plan.build.gfx_targets))
     lines += source_rows(proposal)
-    if proposal.sources[0].kind == "build":
-        lines += rows("Quicker", [shortcut.sentence for shortcut in proposal.shortcuts])
+    if proposal.way_out and proposal.needs_way_out:
+        lines += _shortcut_rows("Way out", proposal.way_out)
+    if proposal.other_backend and proposal.sources[0].seconds() >= _LONG_WAIT_S:
+        lines += _shortcut_rows("Quicker", proposal.other_backend)
     return lines
+
+
+def _release_text(proposal: Proposal) -> str:
+    release = proposal.plan.release
+    if proposal.later_release:
+        return f"{release.version}, {release.reason}; --upgrade would try {proposal.later_release}"
+    return f"{release.version}, {release.reason}"
+
+
+def _shortcut_rows(label: str, shortcut: Shortcut) -> list[str]:
+    return [*row(label, shortcut.sentence), unwrapped_row(invocation.runnable_command(shortcut.command))]
 
 
 def _build_rows(plan: Plan) -> list[str]:
@@ -227,6 +250,8 @@ def plan(
     *,
     backend: options.BackendChoice = "auto",
     engine_version: options.EngineVersion = None,
+    upgrade: options.Upgrade = False,
+    model: options.ModelToLoad = None,
     cuda_arch: options.CudaArch = None,
     toolchain: options.Toolchain = "auto",
     from_source: options.FromSource = False,
@@ -265,6 +290,8 @@ def plan(
         request = SetupRequest(
             backend=chosen,
             engine_version=engine_version,
+            upgrade=upgrade,
+            model=model,
             cuda_arch=cuda_arch,
             toolchain=toolchain,
             from_source=from_source,

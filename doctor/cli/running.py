@@ -214,6 +214,10 @@ def emit(outcome: Outcome, stream: TextIO, *, json: bool) -> None:
         _write_text(stream, as_json(outcome) + "\n")
         return
     findings = outcome.ordered_findings()
+    if outcome.brief:
+        findings = [
+            found for found in findings if found.severity != "info" or not found.has("for-the-record")
+        ]
     if outcome.script and any(without_credentials(line) != line for line in outcome.lines):
         findings.append(finding("credential-masked", "A password or token is printed as ***."))
     lines = [line for found in findings for line in finding_lines(found)]

@@ -73,8 +73,12 @@ def placement(proof: Proof) -> str:
     return "; ".join(spans)
 
 
+def verdict_lines(verdict: Verdict, proof: Proof) -> list[str]:
+    return wrapped(f"Verdict: {verdict} - {headline(verdict, proof)}.")
+
+
 def proof_lines(verdict: Verdict, proof: Proof) -> list[str]:
-    lines = wrapped(f"Verdict: {verdict} - {headline(verdict, proof)}.")
+    lines = verdict_lines(verdict, proof)
     if not proof.matmuls_total:
         return lines
     compared = "not compared with the CPU"

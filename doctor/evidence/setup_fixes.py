@@ -114,7 +114,7 @@ def _earlier_wheelhouse(subject: Subject) -> str | None:
 
 def rebuild_obstacles(request: SetupRequest, subject: Subject) -> Iterator[Finding]:
     """What would stop the request. The subject's machine must have its compilers and toolkits filled in."""
-    from ..planning.planner import ordered_plans
+    from ..planning.plan_order import ordered_plans
 
     machine = subject.machine
     if request.wheelhouse:

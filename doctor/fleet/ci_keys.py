@@ -10,7 +10,7 @@ from ..facts import Machine
 from ..machine.profiles import load_profiles
 from ..planning.cmake_options import parse_user_args
 from ..planning.plan import Context, Plan, SetupRequest
-from ..planning.planner import ordered_plans
+from ..planning.plan_order import ordered_plans
 from ..sources.proposal import release_for, with_hardware_of
 from ..sources.workspace import Workspace
 from .build_plans import compiler_flags

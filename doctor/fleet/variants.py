@@ -15,7 +15,8 @@ from ..planning.backends import rules_of
 from ..planning.backends.backend_rules import GpuNeeds
 from ..planning.backends.cuda import request_for_each
 from ..planning.plan import Context, Flag, Release, SetupRequest
-from ..planning.planner import MOST_RELEASES_BACK, has_archive, make_plan
+from ..planning.plan_order import MOST_RELEASES_BACK, has_archive
+from ..planning.planner import make_plan
 from ..planning.project import Project
 from ..planning.release import known_releases
 from ..sources.proposal import refuse_contradictions, release_for

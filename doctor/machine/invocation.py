@@ -52,9 +52,14 @@ def runnable(found: Finding) -> Finding:
     """The finding, with its fix starting llama-doctor in a way that works here."""
     if found.fix is None:
         return found
-    commands = tuple(_AS_A_COMMAND.sub(lambda _: launcher(), line) for line in found.fix.commands)
+    commands = tuple(map(runnable_command, found.fix.commands))
     text = _IN_A_SENTENCE.sub(lambda _: launcher(), found.fix.text)
     return replace(found, fix=Fix(text, commands))
+
+
+def runnable_command(line: str) -> str:
+    """The command line, starting llama-doctor in a way that works here."""
+    return _AS_A_COMMAND.sub(lambda _: launcher(), line)
 
 
 def command(arguments: Sequence[str], shell: Shell) -> str:

@@ -23,6 +23,8 @@ class SetupRequest:
 
     backend: Backend | None = None  # None is "auto"
     engine_version: str | None = None
+    upgrade: bool = False
+    model: str | None = None  # which the release must be able to load
     cuda_arch: str | None = None
     toolchain: ToolchainChoice = "auto"
     wheel: str | None = None
@@ -58,6 +60,7 @@ class SetupRequest:
         values = [
             ("--backend", self.backend),
             ("--engine-version", self.engine_version),
+            ("--model", self.model),
             ("--cuda-arch", self.cuda_arch),
             ("--toolchain", toolchain),
             ("--wheel", self.wheel),
@@ -67,6 +70,7 @@ class SetupRequest:
             *(("--extra", extra) for extra in self.extras),
         ]
         switches = [
+            ("--upgrade", self.upgrade),
             ("--from-source", self.from_source),
             ("--no-compile", self.no_compile),
             ("--cpu-fallback", self.cpu_fallback),
@@ -104,6 +108,7 @@ class Context:
     _: KW_ONLY
     # The project's range, such as ">=0.3.2,<0.3.17". An alternative release must lie within it.
     allowed_releases: str = ""
+    model_releases: str = ""  # the range of those that know the names in the request's model
     # The machine's CPU is from a profile, and is not the one that compiles.
     for_other_cpu: bool = False
     # These two record what has been tried, so that a second plan avoids it.
@@ -155,6 +160,8 @@ class ReadyMade:
     ptx_only: bool  # the driver must compile its kernels for a card at the first run
     generic_cpu: bool  # it leaves features of the CPU unused
     fetches_cuda_runtime: bool
+    expected_only: bool = False
+    download_mb: int | None = None
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ def _described(entry: PublishedBuild, context: Context) -> ReadyMade:
         ptx_only=bool(entry.cuda and _without_cubins(entry, context)),
         generic_cpu=_is_generic(entry, context.machine),
         fetches_cuda_runtime=bool(entry.cuda and not _has_cuda_runtime(context.machine, major(entry.cuda))),
+        expected_only=isinstance(entry, WheelIndex) and context.version not in recipes.releases().archives,
+        download_mb=getattr(entry, "download_mb", None),
     )
 
 

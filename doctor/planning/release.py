@@ -11,7 +11,9 @@ from ..errors import DoctorError, usage_error
 from ..facts import ENGINE, Machine
 from ..findings import Finding, finding
 from ..versions import at_least, numbers
-from .plan import Release, SetupRequest
+from .plan import Context, Release, SetupRequest
+
+INSTALLED = "the installed release"  # as the reason of a Release
 
 
 @dataclass(frozen=True)
@@ -123,11 +125,46 @@ def kept_release(machine: Machine, request: SetupRequest, allowed: str = "") -> 
         if _within_known_range(version) and version not in recipes.releases().archives:
             raise usage_error(f"{ENGINE} has no release {version}; the newest known is {newest_known()}.")
         return Release(version, "asked for")
+    if request.upgrade:
+        return None
     if machine.project_pin and (version := _public(machine.project_pin.version)):
         return Release(version, f"locked in {machine.project_pin.file}")
+    if version := installed_release(machine, allowed):
+        return Release(version, INSTALLED)
+    return None
+
+
+def installed_release(machine: Machine, allowed: str) -> str | None:
+    """The target's release, if it has one within the range."""
     version = _public(machine.target.engine_version or "") if machine.target else None
     if version and _within([version], allowed):
-        return Release(version, "the installed release")
+        return version
+    return None
+
+
+def both_ranges(first: str, second: str) -> str:
+    return str(VersionRange.parse(first) & VersionRange.parse(second))
+
+
+def open_releases(context: Context) -> str:
+    """The range that setup may choose from by itself."""
+    return both_ranges(context.allowed_releases, context.model_releases)
+
+
+def upgrade_floor(context: Context) -> str | None:
+    """Under --upgrade, the installed release, below which setup does not go."""
+    if not context.request.upgrade:
+        return None
+    return installed_release(context.machine, open_releases(context))
+
+
+def later_release(context: Context) -> str | None:
+    """The newest known release that --upgrade would try, if the installed one is kept in its place."""
+    if context.release.reason != INSTALLED or context.request.names_engine:
+        return None
+    for version in known_releases(open_releases(context))[:1]:
+        if Version(version) > Version(context.version):
+            return version
     return None
 
 

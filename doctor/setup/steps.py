@@ -1,9 +1,9 @@
 """Setup: plan, ask, and then install from the first source whose engine passes its proof."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from .. import recipes
 from ..cache import Cache
 from ..documents import give_to_folders_owner
 from ..engines import site_packages
@@ -20,6 +20,7 @@ from ..machine.observing import live_host
 from ..planning.plan import Plan, SetupRequest
 from ..planning.project import Project
 from ..planning.project_reading import listed_packages, read_project
+from ..planning.shortcuts import Shortcut
 from ..progress import Progress
 from ..sources.from_environment import Installed, intact_receipt
 from ..sources.proposal import Proposal, fallback_notes, first_that_passes, propose, with_hardware_of
@@ -34,18 +35,25 @@ from .private_place import with_packages_in
 from .syncing import is_managed, range_notes, sync_notes, unreadable_notes, with_project
 
 
+class Questions:
+    """What setup asks its user. Here nobody is asked: it goes ahead, and keeps the release."""
+
+    def confirm(self, proposal: Proposal, pin: Pin | None) -> None:
+        """Raises if the user declines the plan."""
+
+    def takes(self, way_out: Shortcut, reason: str) -> bool:
+        """Whether the user wants the other release. `reason` is a sentence on why it is offered."""
+        return False
+
+
 def run_setup(
-    request: SetupRequest,
-    options: SetupOptions,
-    state: SetupState,
-    confirm: Callable[[Proposal, Pin | None], None],
-    progress: Progress,
+    request: SetupRequest, options: SetupOptions, state: SetupState, user: Questions, progress: Progress
 ) -> None:
-    """Runs the whole of setup, and records each step in `state`. `confirm` raises if the user declines."""
+    """Runs the whole of setup, and records each step in `state`."""
     if request.backend == "cpu":
         request = replace(request, cpu_fallback=False)
     try:
-        _run(request, options, state, confirm, progress)
+        _run_or_take_way_out(request, options, state, user, progress)
         causes = list(state.notes)
         if not _may_fall_back(request, state, causes):
             return
@@ -55,7 +63,7 @@ def run_setup(
             raise
     state.notes.clear()
     try:
-        _run(request.on_cpu(), options, state, confirm, progress)
+        _run_or_take_way_out(request.on_cpu(), options, state, user, progress)
     except DoctorError as error:
         raise DoctorError(*by_severity([*causes, *error.findings])) from None
     if has_error(state.notes):
@@ -81,35 +89,72 @@ def _observe(options: SetupOptions) -> Machine:
     return replace(machine, target=replace(target, packages=packages(list(target.import_path))))
 
 
-def _run(
-    request: SetupRequest,
-    options: SetupOptions,
-    state: SetupState,
-    confirm: Callable[[Proposal, Pin | None], None],
-    progress: Progress,
+def _run_or_take_way_out(
+    request: SetupRequest, options: SetupOptions, state: SetupState, user: Questions, progress: Progress
 ) -> None:
+    """Offers another release if the kept one has no ready-made engine, or if none of its engines passes."""
+    while way_out := _run_unless_way_out(request, options, state, user, progress):
+        request = way_out.applied_to(request)
+        state.notes.clear()
+
+
+def _run_unless_way_out(
+    request: SetupRequest, options: SetupOptions, state: SetupState, user: Questions, progress: Progress
+) -> Shortcut | None:
+    """Returns the way out if the user takes that instead."""
+    machine, request, project = _observe_with_project(request, options, state, progress)
+    assert machine.target is not None
+    workspace = Workspace(Cache.default(), progress, request.offline, machine.target.prefix)
+    state.proposal = proposal = propose(
+        machine,
+        request,
+        workspace,
+        allowed_releases=str(project.releases) if options.releases is None else options.releases,
+        for_other_cpu=options.hardware is not None,
+        runs_here=options.proof or options.hardware is not None,
+    )
+    way_out, version = proposal.way_out, proposal.plan.release.version
+    if way_out and proposal.needs_way_out and not options.dry_run:
+        title = recipes.backends()[proposal.plan.preferred_backend].title
+        if user.takes(way_out, f"Release {version} has no ready-made {title} engine for this machine."):
+            return way_out
+    try:
+        _carry_out(request, project, machine, workspace, options, state, user)
+    except DoctorError as error:
+        fix = error.findings[0].fix
+        is_the_fix = way_out and fix and way_out.command in fix.commands
+        if not way_out or not is_the_fix or proposal.needs_way_out:
+            raise
+        if user.takes(way_out, f"No engine of release {version} passed."):
+            return way_out
+        raise
+    return None
+
+
+def _observe_with_project(
+    request: SetupRequest, options: SetupOptions, state: SetupState, progress: Progress
+) -> tuple[Machine, SetupRequest, Project]:
     machine = _observe(options)
     if not options.dry_run and _recover(machine, state, progress):
         machine = _observe(options)
     if options.hardware:
         machine = with_hardware_of(machine, options.hardware)
-    if options.releases is None:
-        project = read_project(machine, options.pin_file)
-        releases = str(project.releases)
-    else:
-        project, releases = Project(), options.releases
-    machine, request = with_project(machine, request, project)
-    target = machine.target
+    project = read_project(machine, options.pin_file) if options.releases is None else Project()
+    return *with_project(machine, request, project), project
+
+
+def _carry_out(
+    request: SetupRequest,
+    project: Project,
+    machine: Machine,
+    workspace: Workspace,
+    options: SetupOptions,
+    state: SetupState,
+    user: Questions,
+) -> None:
+    target, progress = machine.target, workspace.progress
     assert target is not None
-    workspace = Workspace(Cache.default(), progress, request.offline, target.prefix)
-    state.proposal = propose(
-        machine,
-        request,
-        workspace,
-        allowed_releases=releases,
-        for_other_cpu=options.hardware is not None,
-        runs_here=options.proof or options.hardware is not None,
-    )
+    assert state.proposal is not None
     plan = state.proposal.plan
     state.notes += _plan_notes(plan, options)
     pinning = Pinning(project, plan, machine, request.extras)
@@ -135,7 +180,7 @@ def _run(
     if plan.source != "installed" and target.exists:
         state.notes += check_replaceable(Layout(target))
     if installs or (state.pin and state.pin.diff):
-        confirm(
+        user.confirm(
             replace(state.proposal, plan=replace(plan, findings=(*plan.findings, *disagreements))), state.pin
         )
     if not target.exists:

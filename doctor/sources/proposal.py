@@ -1,9 +1,12 @@
 """The ordered list of sources for a request, and trying them until one gives an engine."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import TypeVar
+
+from packaging.version import Version
 
 from .. import recipes, shells
 from ..cache import Cache
@@ -13,12 +16,20 @@ from ..engines.receipt import describes_installed, read_receipt
 from ..engines.site_packages import Layout
 from ..errors import DoctorError, usage_error
 from ..facts import ENGINE, Machine
-from ..findings import Finding, Fix, by_severity, finding, has_error
+from ..findings import Finding, by_severity, finding, has_error
 from ..machine.index_settings import may_break_system_packages
 from ..planning.cmake_options import undeclared_options
 from ..planning.plan import Context, Plan, ReadyMade, Release, SetupRequest
-from ..planning.planner import Shortcut, ordered_plans, shortcuts
-from ..planning.release import kept_release, newest_allowed
+from ..planning.plan_order import is_ready_made, ordered_plans
+from ..planning.release import (
+    INSTALLED,
+    installed_release,
+    kept_release,
+    later_release,
+    newest_allowed,
+    upgrade_floor,
+)
+from ..planning.shortcuts import Shortcut, other_backend, way_out, with_shortcuts
 from ..recipe_schema import ArchiveBuild
 from .build_environment import cuda_trial_error, prepare_build_environment
 from .from_archive import ArchiveSource, NamedLibraries
@@ -53,20 +64,25 @@ class Proposal:
     machine: Machine
     plan: Plan  # that of the first source, or of the one that setup has got to
     sources: tuple[Source, ...]  # in the order in which they are tried
-    shortcuts: tuple[Shortcut, ...] = ()
+    way_out: Shortcut | None = None  # to another release, if this one may not be changed unasked
+    other_backend: Shortcut | None = None
+    later_release: str | None = None  # which --upgrade would try
     variant: str | None = None  # of a wheelhouse
 
     def at(self, source: Source) -> "Proposal":
         """The proposal once setup has got to this source."""
         return replace(self, plan=replace(source.wanted.plan, source=source.kind))
 
-    def with_shortcuts(self, problem: Finding) -> Finding:
-        """Why nothing can be compiled, with the ways around that in its fix."""
-        if not self.shortcuts:
-            return problem
-        fix = problem.fix or Fix("")
-        ways = " ".join(shortcut.sentence for shortcut in self.shortcuts)
-        return replace(problem, fix=replace(fix, text=f"{ways} Otherwise: {fix.text}"))
+    @property
+    def needs_way_out(self) -> bool:
+        """Whether the release has no ready-made engine of the best backend, and another release has."""
+        return self.way_out is not None and not is_ready_made(self.plan, self.plan.preferred_backend)
+
+    @property
+    def shortcuts(self) -> list[Shortcut]:
+        """Those that are worth knowing before anything has been tried."""
+        way_out = self.way_out if self.needs_way_out else None
+        return list(filter(None, [way_out, self.other_backend]))
 
 
 def propose(
@@ -155,29 +171,37 @@ def _installed_or(sources: list[Source], request: SetupRequest) -> list[Source]:
 
 def _proposal(context: Context, by_plan: list[list[Source]]) -> Proposal:
     machine, first = context.machine, by_plan[0][0]
-    if first.kind in ("installed", "cache"):
-        return Proposal(machine, first.wanted.plan, (first,)).at(first)
-    ordered = _in_order([source for group in by_plan for source in group]) or [first]
-    quicker = shortcuts(context, first.wanted.plan)
-    proposal = Proposal(machine, first.wanted.plan, tuple(ordered), tuple(quicker)).at(ordered[0])
+    proposal = Proposal(machine, first.wanted.plan, (first,), later_release=later_release(context))
+    if first.kind in ("installed", "cache") and not context.request.upgrade:
+        return proposal.at(first)
+    ordered = _in_order([source for group in by_plan for source in group], upgrade_floor(context)) or [first]
+    proposal = replace(proposal, sources=tuple(ordered)).at(ordered[0])
     plan = proposal.plan
+    if plan.source in ("installed", "cache"):
+        return proposal
+    proposal = replace(proposal, way_out=way_out(context, plan), other_backend=other_backend(context, plan))
     findings = list(plan.findings)
     for index, found in enumerate(findings):
-        if found == plan.build.problem:
-            findings[index] = proposal.with_shortcuts(found)
+        if found == plan.build.problem or found.code == "vulkan-fallback":
+            findings[index] = with_shortcuts(found, proposal.shortcuts)
     return replace(proposal, plan=replace(plan, findings=tuple(findings)))
 
 
-def _in_order(sources: list[Source]) -> list[Source]:
+def _in_order(sources: list[Source], upgrading_from: str | None) -> list[Source]:
     """The ready-made engines, then the first compile that is possible, then what falls back from that."""
     ready = [source for source in sources if source.kind != "build"]
     builds = [source for source in sources if source.kind == "build" and not source.wanted.plan.build.problem]
     if not builds:
         return ready
-    backends = (sources[0].wanted.plan.backend, builds[0].wanted.plan.backend)
-    before = [source for source in ready if source.wanted.plan.backend in backends]
-    after = [source for source in ready if source.wanted.plan.backend not in backends]
-    return [*before, builds[0], *after]
+    compiled = builds[0].wanted.plan
+    backends = (sources[0].wanted.plan.backend, compiled.backend)
+
+    def comes_after(source: Source) -> bool:
+        plan = source.wanted.plan
+        is_no_upgrade = plan.release.version == upgrading_from != compiled.release.version
+        return is_no_upgrade or plan.backend not in backends
+
+    return [*filterfalse(comes_after, ready), builds[0], *filter(comes_after, ready)]
 
 
 def _from_wheelhouse(variant: WheelhouseVariant, source: Source) -> Proposal:
@@ -205,6 +229,8 @@ def refuse_contradictions(request: SetupRequest) -> None:
         raise usage_error("--cpu-fallback accepts the CPU, and --require-gpu forbids that.")
     if request.cpu_fallback and (request.names_engine or request.variant):
         raise usage_error("--cpu-fallback does not apply to an engine that you name.")
+    if request.upgrade and (request.engine_version or request.names_engine):
+        raise usage_error("--upgrade chooses the release, so you cannot name a release or an engine.")
     if request.no_compile and request.from_source:
         raise usage_error("--from-source compiles, and --no-compile forbids that.")
 
@@ -216,7 +242,13 @@ def release_for(
     if request.wheel and request.engine_version is None:
         return Release(named_wheel(request.wheel).version, "the named wheel's")
     kept = kept_release(machine, request, allowed_releases)
-    return kept or newest_allowed(published_releases(workspace), allowed_releases)
+    if kept:
+        return kept
+    newest = newest_allowed(published_releases(workspace), allowed_releases)
+    installed = installed_release(machine, allowed_releases)
+    if installed and Version(installed) > Version(newest.version):  # The index is out of reach, or behind.
+        return Release(installed, INSTALLED)
+    return newest
 
 
 def with_hardware_of(machine: Machine, other: Machine) -> Machine:
@@ -296,13 +328,23 @@ def first_that_passes(
             if cause.has("stops-setup") or _had_no_alternative(source, proposal):
                 raise
             if source.kind == "build" and source is proposal.sources[-1]:
-                raise DoctorError(proposal.with_shortcuts(cause), *error.findings[1:]) from None
+                raise DoctorError(*_with_untried_ways(error.findings, proposal)) from None
             refusals.append((source, error))
             on_skip(_skipped(source, cause))
     findings = list(_main_refusal(refusals, proposal.plan).findings)
     if why_not_compiled := proposal.plan.build.problem:
-        findings.append(proposal.with_shortcuts(why_not_compiled))
-    raise DoctorError(*findings)
+        findings.append(why_not_compiled)
+    raise DoctorError(*_with_untried_ways(findings, proposal))
+
+
+def _with_untried_ways(findings: Sequence[Finding], proposal: Proposal) -> list[Finding]:
+    """Why no source passed. The first finding's fix leads to what setup was not free to try."""
+    cause, *others = findings
+    tried = {source.wanted.plan.backend for source in proposal.sources}
+    ways = list(filter(None, [proposal.way_out]))
+    if proposal.other_backend and proposal.other_backend.backend not in tried:
+        ways.append(proposal.other_backend)
+    return [with_shortcuts(cause, ways), *others]
 
 
 def _had_no_alternative(source: Source, proposal: Proposal) -> bool:
@@ -313,8 +355,9 @@ def _had_no_alternative(source: Source, proposal: Proposal) -> bool:
 def _announce_compile(source: Source, proposal: Proposal) -> None:
     progress = source.wanted.workspace.progress
     progress.say(f"Compiling instead, which takes roughly {max(1, round(source.seconds() / 60))} min.")
-    for shortcut in proposal.shortcuts:
-        progress.say(f"To avoid that, press Ctrl-C and run setup again. {shortcut.sentence}")
+    for shortcut in filter(None, [proposal.way_out, proposal.other_backend]):
+        options = " ".join(shortcut.options)
+        progress.say(f"To avoid that, press Ctrl-C and run setup again with {options}. {shortcut.sentence}")
 
 
 def _skipped(source: Source, cause: Finding) -> Finding:

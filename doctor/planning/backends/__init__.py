@@ -18,6 +18,11 @@ def fallback_backend() -> Backend:
     return next(backend for backend in reversed(BACKENDS) if rules_of(backend).serves_any_vendor)
 
 
+def is_vendors_own(backend: Backend) -> bool:
+    """Whether the backend serves one vendor's GPUs, as CUDA does."""
+    return backend != "cpu" and not rules_of(backend).serves_any_vendor
+
+
 def device_problem(backend: Backend, machine: Machine, policy: GpuPolicy) -> Finding | None:
     """Why this backend has no device to run on here, if it has none."""
     return rules_of(backend).device_problem(machine, policy)

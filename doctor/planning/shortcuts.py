@@ -1,0 +1,154 @@
+"""Ready-made engines that setup may not take by itself: another release's, and Vulkan's."""
+
+from dataclasses import dataclass, replace
+
+from packaging.version import Version
+
+from .. import recipes, shells
+from ..facts import Backend
+from ..findings import Finding, Fix
+from .backends import fallback_backend, is_vendors_own
+from .plan import Context, Plan, Release, SetupRequest
+from .plan_order import is_ready_made
+from .planner import make_plan
+from .ready_made import ready_made_engines
+from .release import is_allowed, known_releases
+
+# An earlier release may not load the user's model, so a step back counts as this many steps forward.
+_STEP_BACK = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shortcut:
+    """A way to a ready-made engine, which the user has to choose."""
+
+    options: tuple[str, ...]  # what to add to the command that was run
+    offer: str
+    cost: str
+    command: str
+    engine_version: str | None = None
+    backend: Backend | None = None
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.offer}, though {self.cost}."
+
+    def applied_to(self, request: SetupRequest) -> SetupRequest:
+        return _changed(request, self.engine_version, self.backend)
+
+
+def _changed(request: SetupRequest, version: str | None, backend: Backend | None) -> SetupRequest:
+    request = replace(request, backend=backend or request.backend, offline=False)
+    if version:
+        return replace(request, engine_version=version, upgrade=False)
+    return request
+
+
+def _shortcut(
+    context: Context, version: str | None, backend: Backend | None, offer: str, cost: str
+) -> Shortcut:
+    target, words = context.machine.target, ["llama-doctor", "setup"]
+    if target and (target.exists or target.origin == "--python"):
+        words += ["--python", target.python]
+    words += _changed(context.request, version, backend).words()
+    return Shortcut(
+        options=tuple(SetupRequest(engine_version=version, backend=backend).words()),
+        offer=offer,
+        cost=cost,
+        command=shells.command(words, context.machine.system.shell),
+        engine_version=version,
+        backend=backend,
+    )
+
+
+def with_shortcuts(problem: Finding, shortcuts: list[Shortcut]) -> Finding:
+    """The finding, with these ways around it first in its fix."""
+    if not shortcuts:
+        return problem
+    best, *others = shortcuts
+    sentences = [best.sentence]
+    sentences += [f"Or add {' '.join(other.options)}, though {other.cost}." for other in others]
+    # The commands of a fix are run in turn, so those of the other way are told in words.
+    if problem.fix:
+        sentences.append(f"Otherwise: {problem.fix.text}")
+        sentences += [f"`{command}`" for command in problem.fix.commands]
+    return replace(problem, fix=Fix(" ".join(sentences), (best.command,)))
+
+
+def _applies(context: Context, plan: Plan) -> bool:
+    request = context.request
+    return not (request.from_source or request.names_engine or plan.proof_obstacle)
+
+
+def way_out(context: Context, plan: Plan) -> Shortcut | None:
+    """The nearest other release with a ready-made engine for this machine.
+
+    There is none for a user who names no release, since setup then goes on to another by itself.
+    """
+    if not _applies(context, plan) or not (context.release.fixed or context.allowed_releases):
+        return None
+    wanted = plan.preferred_backend
+    if version := _nearest_release(context, plan, wanted):
+        return _to_release(context, version, wanted, name_backend=False)
+    if context.request.backend or not is_vendors_own(wanted) or _fallback_plan(context, plan):
+        return None
+    if version := _nearest_release(context, plan, fallback_backend()):
+        return _to_release(context, version, fallback_backend(), name_backend=True)
+    return None
+
+
+def _to_release(context: Context, version: str, backend: Backend, *, name_backend: bool) -> Shortcut:
+    offer = f"Release {version} has a ready-made {recipes.backends()[backend].title} engine for this machine"
+    cost = f"your application may need release {context.version}"
+    if not is_allowed(version, context.allowed_releases):
+        cost = f"the project asks for {context.allowed_releases}, which you would have to widen"
+    return _shortcut(context, version, backend if name_backend else None, offer, cost)
+
+
+def _nearest_release(context: Context, plan: Plan, backend: Backend) -> str | None:
+    """Releases within the project's range come first."""
+    ordered = sorted({*known_releases(context.model_releases), context.version}, key=Version)
+    here = ordered.index(context.version)
+
+    def distance(place: int) -> tuple[bool, int, bool]:
+        steps = place - here if place > here else (here - place) * _STEP_BACK
+        return not is_allowed(ordered[place], context.allowed_releases), steps, place < here
+
+    for place in sorted(set(range(len(ordered))) - {here}, key=distance):
+        version = ordered[place]
+        if not context.release.fixed and is_allowed(version, context.allowed_releases):
+            continue
+        other = _asking_for(backend, replace(context, release=Release(version, "")))
+        # A whole plan takes ten times as long as this first look.
+        if backend == plan.backend and not ready_made_engines(backend, other, plan.build):
+            continue
+        if is_ready_made(make_plan(other)):
+            return version
+    return None
+
+
+def other_backend(context: Context, plan: Plan) -> Shortcut | None:
+    """Vulkan's engine in place of the vendor's, which is a long download or a compile."""
+    if not _applies(context, plan) or not is_vendors_own(plan.backend):
+        return None
+    other = _fallback_plan(context, plan)
+    if other is None:
+        return None
+    offer = f"The {recipes.backends()[other.backend].title} engine is ready-made"
+    if size_mb := other.ready_made[0].download_mb:
+        offer += f" and about {size_mb} MB"
+    cost = f"it is usually slower on long prompts than {recipes.backends()[plan.backend].title}"
+    return _shortcut(context, None, other.backend, offer, cost)
+
+
+def _fallback_plan(context: Context, plan: Plan) -> Plan | None:
+    """Vulkan's plan for the same release, if it needs no compile."""
+    backend = fallback_backend()
+    if context.request.cuda_arch or not recipes.backends()[backend].runs_on(context.machine.system.os):
+        return None
+    other = make_plan(replace(_asking_for(backend, context), release=plan.release))
+    return other if is_ready_made(other) and not other.proof_obstacle else None
+
+
+def _asking_for(backend: Backend, context: Context) -> Context:
+    return replace(context, request=replace(context.request, backend=backend))
