@@ -49,6 +49,23 @@ class Releases(Table, frozen=True):
     archives: dict[str, PinnedSource]
 
 
+NameKind = Literal[
+    "architecture", "tokenizer", "pre-tokenizer", "tensor-type", "layout", "projector", "handler", "module"
+]
+
+
+class NameHistory(Table, frozen=True):
+    newest: str
+    names: dict[NameKind, dict[str, str]]
+
+
+class ReleaseNames(Table, frozen=True):
+    source: str
+    type_names: dict[str, str]
+    releases: NameHistory
+    fork: NameHistory
+
+
 class BackendRecipe(Table, frozen=True):
     source: str
     title: str

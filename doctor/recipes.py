@@ -42,6 +42,11 @@ def releases() -> recipe_schema.Releases:
 
 
 @cache
+def release_names() -> recipe_schema.ReleaseNames:
+    return _load("release_names.toml", recipe_schema.ReleaseNames)
+
+
+@cache
 def backends() -> dict[Backend, recipe_schema.BackendRecipe]:
     return _load("backends.toml", dict[Backend, recipe_schema.BackendRecipe])
 

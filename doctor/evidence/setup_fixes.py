@@ -10,9 +10,11 @@ from ..facts import Backend, Machine, Target
 from ..findings import Finding, Fix, finding
 from ..planning.backends import rules_of
 from ..planning.plan import Context, Plan, SetupRequest
-from ..planning.release import is_allowed, kept_release, newest_allowed, newest_known
+from ..planning.release import is_allowed, kept_release, newest_allowed
 from ..planning.subject import Subject
 from ..planning.windows import missing_runtime_dlls
+
+_SETUP = "llama-doctor setup "
 
 
 def with_fix(found: Finding, subject: Subject) -> Finding:
@@ -22,7 +24,7 @@ def with_fix(found: Finding, subject: Subject) -> Finding:
     """
     engine, target = subject.engine, subject.machine.target
     if not found.has("fixed-by-setup"):
-        return found
+        return _with_target_named(found, subject.machine)
     if engine and not engine.managed_by_setup:
         from .logs.fixes import in_terms_of
 
@@ -43,7 +45,28 @@ def with_fix(found: Finding, subject: Subject) -> Finding:
     elif subject.project.needs_pin or (found.code == "install-replaced" and subject.machine.project_pin):
         words.append("--pin")
     command = shells.command(words, subject.machine.system.shell)
-    return replace(found, fix=Fix(text, tuple(dict.fromkeys([*found.fix.commands, command]))))
+    others = [other for other in found.fix.commands if not other.startswith(_SETUP)]
+    return replace(found, fix=Fix(text, (*others, command)))
+
+
+def _with_target_named(found: Finding, machine: Machine) -> Finding:
+    """For the fixes that only the user may choose: an earlier release, or a fork."""
+    if found.code not in ("model-legacy-ggml", "fork-needed") or not found.fix or not machine.target:
+        return found
+    flags = _target_flags(machine.target, machine)
+    commands = []
+    for command in found.fix.commands:
+        if command.startswith(_SETUP) and "--python" not in command:
+            words = command.split()
+            command = shells.command([*words[:2], *flags, *words[2:]], machine.system.shell)
+        commands.append(command)
+    return replace(found, fix=Fix(found.fix.text, tuple(commands)))
+
+
+def _release_for_model(found: Finding) -> str | None:
+    from ..planning.model_releases import release_named_by
+
+    return release_named_by(found.fix)
 
 
 def setup_request_for(found: Finding, subject: Subject) -> SetupRequest | None:
@@ -51,7 +74,7 @@ def setup_request_for(found: Finding, subject: Subject) -> SetupRequest | None:
     if not _setup_can_fix(found, subject):
         return None
     if found.code == "model-newer-than-runtime":
-        return SetupRequest(engine_version=newest_known(), policy=subject.policy.not_required())
+        return SetupRequest(engine_version=_release_for_model(found), policy=subject.policy.not_required())
     return SetupRequest(
         backend=_earlier_backend(found, subject),
         policy=subject.policy,
@@ -81,7 +104,7 @@ def _setup_can_fix(found: Finding, subject: Subject) -> bool:
         return False
     if found.code == "wrong-python-environment" and target.ignores_site_packages:
         return False
-    if found.code == "model-newer-than-runtime" and target.engine_version == newest_known():
+    if found.code == "model-newer-than-runtime" and not _release_for_model(found):
         return False
     if engine is None:
         return True
