@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 from llama_doctor import facts, recipes
 from llama_doctor.cache import Cache
 from llama_doctor.planning.plan import SetupRequest
-from llama_doctor.planning.release import newest_known
+from llama_doctor.planning.plan_order import is_ready_made
+from llama_doctor.planning.release import known_releases, newest_known
 from llama_doctor.progress import Progress
 from llama_doctor.sources.from_archive import ArchiveSource
 from llama_doctor.sources.from_wheel import IndexSource
@@ -22,14 +24,21 @@ _INTRODUCTION = """\
 `setup` tries the engines in a row from left to right, and installs the first that passes its proof. An
 **archive** is llama.cpp's own build, and a **wheel** is the binding's maintainers'. Neither needs a compiler.
 
-The planner wrote these tables for release {release}. Each machine has its GPU driver (version 580 for NVIDIA)
-and a CPU with AVX-512, but no compiler, CUDA toolkit, ROCm, oneAPI or PyTorch. Run `llama-doctor plan` to see
-your own list. These are plans and not test results:
-[Platforms](platforms.md#what-has-run-on-what) says what has run.
+The planner wrote these tables for a user who names no release, and so gets {release} unless another is shown.
+Each machine has its GPU driver (version 580 for NVIDIA) and a CPU with AVX-512, but no compiler, CUDA
+toolkit, ROCm, oneAPI or PyTorch. Run `llama-doctor plan` to see your own list. These are plans and not test
+results: [Platforms](platforms.md#what-has-run-on-what) says what has run.
 
 The last column is the backend of the first engine under `--no-compile`. Where it says Vulkan, installing
 ROCm or oneAPI lets `setup` use the vendor's own backend.
 """
+_KEPT = """\
+## When your application keeps a release
+
+These are the releases from {oldest} on that need no compile. For each of the others, `setup` names the nearest
+that does, as a command. It does so too where it has to take Vulkan in place of the vendor's backend.
+"""
+OLDEST_KEPT = "0.3.0"
 
 _SYSTEMS = {
     "Windows": facts.System("windows", "x86_64", "Windows 11", shell="powershell"),
@@ -91,9 +100,13 @@ def common_machines() -> dict[str, dict[str, facts.Machine]]:
     return {name: dict(_pcs(system)) for name, system in _SYSTEMS.items()} | {"macOS": macs}
 
 
-def proposal_for(machine: facts.Machine, *, no_compile: bool = False) -> Proposal:
-    request = SetupRequest(engine_version=newest_known(), no_compile=no_compile)
-    return propose_for_profile(machine, request, Workspace(Cache.empty(), Progress()))
+def proposal_for(machine: facts.Machine, release: str | None = None, *, no_compile: bool = False) -> Proposal:
+    request = SetupRequest(engine_version=release, no_compile=no_compile)
+    return propose_for_profile(machine, request, Workspace(Cache.empty(), Progress(), offline=True))
+
+
+def kept_releases() -> list[str]:
+    return known_releases(f">={OLDEST_KEPT}")[::-1]
 
 
 def _title(source: Source) -> str:
@@ -104,7 +117,47 @@ def _short(source: Source) -> str:
     if not isinstance(source, ArchiveSource | IndexSource):
         return f"compile for {_title(source)}"
     kind = "archive" if isinstance(source, ArchiveSource) else "wheel"
-    return f"{kind} `{source.engine.entry.name}`" + (" (PTX)" if source.engine.ptx_only else "")
+    remarks = ["PTX"] if source.engine.ptx_only else []
+    if (version := source.wanted.plan.release.version) != newest_known():
+        remarks.append(version)
+    if remarks:
+        return f"{kind} `{source.engine.entry.name}` ({', '.join(remarks)})"
+    return f"{kind} `{source.engine.entry.name}`"
+
+
+def _kept_summary(machine: facts.Machine) -> tuple[str, str]:
+    """The releases that have a ready-made engine, by its backend, and the ways out of the others."""
+    proposals = {release: proposal_for(machine, release, no_compile=True) for release in kept_releases()}
+
+    def ready_backend(release: str) -> str | None:
+        proposal = proposals[release]
+        return _title(proposal.sources[0]) if is_ready_made(proposal.plan) else None
+
+    spans: dict[str, list[str]] = {}
+    for backend, (first, *rest) in groupby(proposals, key=ready_backend):
+        if backend:
+            spans.setdefault(backend, []).append(f"{first} to {rest[-1]}" if rest else first)
+    ready = "; ".join(f"{backend}: {', '.join(releases)}" for backend, releases in spans.items())
+    ways_out = [each.way_out.engine_version for each in proposals.values() if each.needs_way_out]
+    return ready, ", ".join(dict.fromkeys(ways_out)) or "none needed"
+
+
+def _kept_lines() -> list[str]:
+    """Machines of one system share a row if they fare alike."""
+    lines = [
+        "",
+        _KEPT.format(oldest=OLDEST_KEPT),
+        "| Machine | Ready-made | Ways out of the others |",
+        "|---|---|---|",
+    ]
+    for system, machines in common_machines().items():
+        alike: dict[tuple[str, str], list[str]] = {}
+        for gpu, machine in machines.items():
+            alike.setdefault(_kept_summary(machine), []).append(gpu)
+        lines += [
+            f"| {system}: {', '.join(gpus)} | {ready} | {out} |" for (ready, out), gpus in alike.items()
+        ]
+    return lines
 
 
 def page() -> str:
@@ -116,7 +169,7 @@ def page() -> str:
             lines.append(
                 f"| {gpu} | {engines} | {_title(proposal_for(machine, no_compile=True).sources[0])} |"
             )
-    return "\n".join([*lines, ""])
+    return "\n".join([*lines, *_kept_lines(), ""])
 
 
 if __name__ == "__main__":

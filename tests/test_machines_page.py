@@ -24,6 +24,7 @@ def first_plan(machine, **request):
     return ordered_plans(Context(machine, SetupRequest(**request), Release("0.3.38", "asked for")))[0]
 
 
+@pytest.mark.slow
 def test_the_page_is_what_the_planner_says():
     assert machines_page.PAGE.read_text("utf-8") == machines_page.page(), (
         "run python -m scripts.machines_page"
@@ -36,6 +37,22 @@ def test_every_gpu_is_reached_without_compiling(system, gpu):
     assert not has_error(proposal.plan.findings)
     assert {source.kind for source in proposal.sources} == {"prebuilt"}
     assert "cpu" not in {source.wanted.plan.backend for source in proposal.sources}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("system", MACHINES)
+def test_no_kept_release_is_a_dead_end(system):
+    for gpu, machine in MACHINES[system].items():
+        for release in machines_page.kept_releases():
+            proposal = machines_page.proposal_for(machine, release, no_compile=True)
+            if has_error(proposal.plan.findings):
+                assert proposal.plan.findings[0].fix.commands == (proposal.way_out.command,), (gpu, release)
+                proposal = machines_page.proposal_for(
+                    machine, proposal.way_out.engine_version, no_compile=True
+                )
+            assert not has_error(proposal.plan.findings)
+            assert proposal.plan.ready_made
+            assert (proposal.plan.backend == "cpu") == gpu.startswith("No GPU")
 
 
 def test_every_release_names_builds_that_are_described():
@@ -86,20 +103,30 @@ def test_only_a_release_that_nothing_fixes_gives_way_to_a_ready_made_one():
     )
 
 
-def test_a_release_before_its_wheels_are_published_is_followed_by_an_archive():
-    plans = ordered_plans(
-        Context(MACHINES["Windows"]["RTX 4090"], SetupRequest(), Release("0.3.99", "the newest", fixed=False))
-    )
-    assert [(plan.release.version, plan.backend) for plan in plans] == [
-        ("0.3.99", "cuda"),
-        ("0.3.38", "cuda"),
-        ("0.3.38", "vulkan"),
-    ]
+def steps(plans):
+    return [(plan.release.version, plan.backend) for plan in plans]
 
 
-def test_a_long_compile_comes_with_the_quick_alternative(doctor, tmp_path):
-    profile = machines.write_profile(tmp_path / "m.json", MACHINES["Ubuntu 22.04"]["RTX 5090"])
+@pytest.mark.parametrize(("system", "gpu"), [("Windows", "RTX 4090"), ("Ubuntu 22.04", "T4")])
+def test_wheels_that_are_only_expected_give_way_to_a_known_engine(system, gpu):
+    newest = Release("0.3.99", "the newest", fixed=False)
+    plans = ordered_plans(Context(MACHINES[system][gpu], SetupRequest(), newest))
+    assert steps(plans) == [("0.3.38", "cuda"), ("0.3.36", "cuda"), ("0.3.38", "vulkan")]
+    assert len(plans[1].ready_made) == 1
+
+
+def test_vulkan_stays_at_the_newest_release_when_an_earlier_one_is_in_reserve():
+    newest = Release("0.3.38", "the newest", fixed=False)
+    plans = ordered_plans(Context(MACHINES["Windows"]["Radeon 7900"], SetupRequest(), newest))
+    assert steps(plans) == [("0.3.38", "hip"), ("0.3.34", "hip"), ("0.3.38", "vulkan")]
+
+
+@pytest.mark.parametrize(("system", "gpu"), [("Windows", "RTX 4090"), ("Ubuntu 22.04", "Arc")])
+def test_a_long_download_or_compile_comes_with_the_quick_alternative(doctor, tmp_path, system, gpu):
+    profile = machines.write_profile(tmp_path / "m.json", MACHINES[system][gpu])
     shown = doctor.with_env(LLAMA_DOCTOR_ARCHIVE_TABLE=None).text("plan", "--machine", profile, "--offline")
     text = " ".join(shown.stdout.split())
-    assert "a build from source" in text
-    assert "Add --backend vulkan for a ready-made engine, though it is usually slower" in text
+    assert (
+        "The Vulkan engine is ready-made and about 38 MB, though it is usually slower on long prompts" in text
+    )
+    assert "llama-doctor setup --backend vulkan" in text

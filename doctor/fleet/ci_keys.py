@@ -11,7 +11,8 @@ from ..machine.profiles import load_profiles
 from ..planning.cmake_options import parse_user_args
 from ..planning.plan import Context, Plan, SetupRequest
 from ..planning.plan_order import ordered_plans
-from ..sources.proposal import release_for, with_hardware_of
+from ..sources.proposal import with_hardware_of
+from ..sources.release_choice import release_for
 from ..sources.workspace import Workspace
 from .build_plans import compiler_flags
 from .ci_inputs import is_url

@@ -19,7 +19,8 @@ from ..planning.plan_order import MOST_RELEASES_BACK, has_archive
 from ..planning.planner import make_plan
 from ..planning.project import Project
 from ..planning.release import known_releases
-from ..sources.proposal import refuse_contradictions, release_for
+from ..sources.proposal import refuse_contradictions
+from ..sources.release_choice import release_for
 from ..sources.wheelhouse import Baseline, as_builder_sees, parse_cpu_features, request_for
 from ..sources.workspace import Workspace
 from ..versions import at_least, numbers

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from packaging.version import Version
 
 from .. import recipes, shells
-from ..facts import Backend
+from ..facts import Backend, Machine
 from ..findings import Finding, Fix
 from .backends import fallback_backend, is_vendors_own
 from .plan import Context, Plan, Release, SetupRequest
@@ -44,18 +44,22 @@ def _changed(request: SetupRequest, version: str | None, backend: Backend | None
     return request
 
 
+def setup_command(request: SetupRequest, machine: Machine) -> str:
+    """The command that makes the request of this machine's target."""
+    target, words = machine.target, ["llama-doctor", "setup"]
+    if target and (target.exists or target.origin == "--python"):
+        words += ["--python", target.python]
+    return shells.command([*words, *request.words()], machine.system.shell)
+
+
 def _shortcut(
     context: Context, version: str | None, backend: Backend | None, offer: str, cost: str
 ) -> Shortcut:
-    target, words = context.machine.target, ["llama-doctor", "setup"]
-    if target and (target.exists or target.origin == "--python"):
-        words += ["--python", target.python]
-    words += _changed(context.request, version, backend).words()
     return Shortcut(
         options=tuple(SetupRequest(engine_version=version, backend=backend).words()),
         offer=offer,
         cost=cost,
-        command=shells.command(words, context.machine.system.shell),
+        command=setup_command(_changed(context.request, version, backend), context.machine),
         engine_version=version,
         backend=backend,
     )

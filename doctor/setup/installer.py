@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..documents import file_sha256, other_owner
 from ..engines.binaries import inspect_path
@@ -41,6 +42,9 @@ from .dependencies import missing_dependencies
 from .pinning import Pin
 from .staging import Stage, stage_loader, stage_runtime, stage_wheel
 
+if TYPE_CHECKING:
+    from ..planning.model_releases import Name
+
 
 @dataclass(frozen=True, kw_only=True)
 class SetupOptions:
@@ -55,6 +59,7 @@ class SetupOptions:
     pin_file: Path | None = None
     # An application's range of releases, empty for any. With one, the working folder's project is not read.
     releases: str | None = None
+    model_names: "tuple[Name, ...]" = ()  # which the release must know
     private_place: Path | None = None  # takes the packages in place of the environment's site-packages
 
 

@@ -1,12 +1,10 @@
 """The ordered list of sources for a request, and trying them until one gives an engine."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
-from typing import TypeVar
-
-from packaging.version import Version
+from typing import TYPE_CHECKING, TypeVar
 
 from .. import recipes, shells
 from ..cache import Cache
@@ -19,14 +17,10 @@ from ..facts import ENGINE, Machine
 from ..findings import Finding, by_severity, finding, has_error
 from ..machine.index_settings import may_break_system_packages
 from ..planning.cmake_options import undeclared_options
-from ..planning.plan import Context, Plan, ReadyMade, Release, SetupRequest
+from ..planning.plan import Context, Plan, ReadyMade, SetupRequest
 from ..planning.plan_order import is_ready_made, ordered_plans
 from ..planning.release import (
-    INSTALLED,
-    installed_release,
-    kept_release,
     later_release,
-    newest_allowed,
     upgrade_floor,
 )
 from ..planning.shortcuts import Shortcut, other_backend, way_out, with_shortcuts
@@ -35,11 +29,15 @@ from .build_environment import cuda_trial_error, prepare_build_environment
 from .from_archive import ArchiveSource, NamedLibraries
 from .from_compiler import Compiled, earlier_build
 from .from_environment import Installed, absent_packages, intact_receipt
-from .from_wheel import IndexSource, NamedWheel, named_wheel
+from .from_wheel import IndexSource, NamedWheel
 from .from_wheelhouse import WheelhouseVariant, best_variant
+from .release_choice import for_model, release_for
 from .source import Source, Wanted
-from .source_archive import cached_source, cmake_text, published_releases, unpack_source
+from .source_archive import cached_source, cmake_text, unpack_source
 from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from ..planning.model_releases import Name
 
 
 def guard_fork(machine: Machine, request: SetupRequest) -> Machine:
@@ -91,6 +89,7 @@ def propose(
     workspace: Workspace,
     *,
     allowed_releases: str = "",
+    model_names: "Collection[Name]" = (),
     for_other_cpu: bool = False,
     runs_here: bool = True,
 ) -> Proposal:
@@ -110,6 +109,7 @@ def propose(
     context = Context(
         machine, request, release, allowed_releases=allowed_releases, for_other_cpu=for_other_cpu
     )
+    context = for_model(context, model_names, workspace)
     while True:
         plans = ordered_plans(context)
         plans[0] = replace(plans[0], findings=(*_unknown_options(plans[0], workspace), *plans[0].findings))
@@ -122,13 +122,16 @@ def propose(
         context = replace(context, failed_toolkits=context.failed_toolkits | {nvcc: error})
 
 
-def propose_for_profile(machine: Machine, request: SetupRequest, workspace: Workspace) -> Proposal:
+def propose_for_profile(
+    machine: Machine, request: SetupRequest, workspace: Workspace, model_names: "Collection[Name]" = ()
+) -> Proposal:
     """A profile is data: nothing that it names is run, and no local cache, receipt or project applies."""
     refuse_contradictions(request)
     if request.wheelhouse:
         variant = best_variant(machine, request, workspace, allowed_releases="", runs_here=True)
         return _from_wheelhouse(variant, variant)
     context = Context(machine, request, release_for(machine, request, workspace, allowed_releases=""))
+    context = for_model(context, model_names, workspace)
     elsewhere = replace(workspace, cache=Cache.empty())
     by_plan = [_sources(Wanted(plan, machine, elsewhere), request) for plan in ordered_plans(context)]
     return _proposal(context, by_plan)
@@ -233,22 +236,6 @@ def refuse_contradictions(request: SetupRequest) -> None:
         raise usage_error("--upgrade chooses the release, so you cannot name a release or an engine.")
     if request.no_compile and request.from_source:
         raise usage_error("--from-source compiles, and --no-compile forbids that.")
-
-
-def release_for(
-    machine: Machine, request: SetupRequest, workspace: Workspace, allowed_releases: str
-) -> Release:
-    """The release that is named, locked or installed, else the newest that the project allows."""
-    if request.wheel and request.engine_version is None:
-        return Release(named_wheel(request.wheel).version, "the named wheel's")
-    kept = kept_release(machine, request, allowed_releases)
-    if kept:
-        return kept
-    newest = newest_allowed(published_releases(workspace), allowed_releases)
-    installed = installed_release(machine, allowed_releases)
-    if installed and Version(installed) > Version(newest.version):  # The index is out of reach, or behind.
-        return Release(installed, INSTALLED)
-    return newest
 
 
 def with_hardware_of(machine: Machine, other: Machine) -> Machine:
