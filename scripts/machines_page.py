@@ -35,8 +35,8 @@ ROCm or oneAPI lets `setup` use the vendor's own backend.
 _KEPT = """\
 ## When your application keeps a release
 
-These are the releases from {oldest} on that need no compile. For each of the others, `setup` names the nearest
-that does, as a command. It does so too where it has to take Vulkan in place of the vendor's backend.
+These are the releases from {oldest} on that need no compile. For each of the others, `setup` names the
+nearest that does, as a command. It does so too where it has to take Vulkan in place of the vendor's backend.
 """
 OLDEST_KEPT = "0.3.0"
 

@@ -1,0 +1,162 @@
+"""Leaving a release: the way out of one that nobody has built, --upgrade, and --model."""
+
+import os
+import pty
+import shlex
+import shutil
+
+import pytest
+
+from .support import models, packages
+
+READY_MADE = ("setup", "--no-compile", "--backend", "cuda")
+
+
+@pytest.fixture
+def publish(server, index, tmp_path):
+    """Puts a release on the package index, and its CUDA wheel on the maintainers' index."""
+    folder = server.folder / "cu124/llama-cpp-python"
+    folder.mkdir(parents=True)
+
+    def one(version, cuda_arch=89, **built):
+        packages.engine_source(index, version)
+        if cuda_arch:
+            shutil.copy(packages.engine_wheel(tmp_path / version, version, cuda_arch, **built), folder)
+
+    return one
+
+
+@pytest.fixture
+def served(gpu_doctor, server):
+    return gpu_doctor.with_env(LLAMA_DOCTOR_WHEEL_INDEX=server.url)
+
+
+def release(venv):
+    return next((name.partition("-")[2] for name in venv.packages if name.startswith("llama_cpp")), None)
+
+
+def paste(doctor, command):
+    return doctor(*shlex.split(command)[1:], "--yes")
+
+
+def answering(doctor, answers, *arguments):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, answers.encode())
+    process = doctor.start(*arguments, stdin=terminal)
+    return " ".join(process.communicate()[1].split()), process.returncode
+
+
+def test_a_release_that_nobody_built_names_the_nearest_that_was(served, venv, publish):
+    publish("0.3.18")
+    planned = served("plan", *READY_MADE[1:], "--engine-version", "0.3.17")
+    assert [shortcut["options"] for shortcut in planned.json["plan"]["shortcuts"]] == [
+        ["--engine-version", "0.3.18"]
+    ]
+    refused = served(*READY_MADE, "--yes", "--engine-version", "0.3.17")
+    assert (refused.summary, release(venv)) == ((1, "failed", "no-ready-made-engine"), None)
+    (command,) = refused.faults[0]["fix"]["commands"]
+    assert (paste(served, command).summary, release(venv)) == ((0, "gpu", None), "0.3.18")
+
+
+@pytest.mark.slow
+def test_the_projects_range_comes_first_and_is_left_only_with_a_warning(served, venv):
+    def way_out(allowed):
+        (served.cwd / "requirements.txt").write_text(f"llama-cpp-python{allowed}\n")
+        return served("plan", *READY_MADE[1:], "--engine-version", "0.3.17").json["plan"]["shortcuts"][0]
+
+    assert way_out("<=0.3.17")["engine_version"] == "0.3.16"
+    assert "the project asks for ==0.3.17" in way_out("==0.3.17")["cost"]
+
+
+@pytest.mark.slow
+def test_a_release_whose_engines_all_fail_names_another(served, venv, publish):
+    publish("0.3.34", cuda_arch=75)
+    publish("0.3.35")
+    refused = served(*READY_MADE, "--yes", "--engine-version", "0.3.34")
+    assert (refused.status, release(venv)) == (1, None)
+    (command,) = refused.faults[0]["fix"]["commands"]
+    assert (paste(served, command).summary, release(venv)) == ((0, "gpu", None), "0.3.35")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kept", "answers", "status", "installed"),
+    [
+        ("0.3.17", "y\n\n", 0, "0.3.18"),
+        ("0.3.17", "\n", 1, None),
+        ("0.3.34", "\ny\n\n", 0, "0.3.35"),
+        ("0.3.34", "\nn\n", 1, None),
+    ],
+)
+def test_a_terminal_offers_it_once(served, venv, publish, kept, answers, status, installed):
+    publish("0.3.18")
+    publish("0.3.35")
+    asked, returned = answering(served, answers, *READY_MADE, "--engine-version", kept)
+    assert (asked.count("instead? [y/N]"), returned, release(venv)) == (1, status, installed)
+
+
+@pytest.mark.slow
+def test_a_new_user_gets_the_release_before_one_whose_files_are_missing(served, venv, publish):
+    publish("0.3.34")
+    publish("0.3.35", cuda_arch=None)
+    assert (served(*READY_MADE, "--yes").summary, release(venv)) == ((0, "gpu", None), "0.3.34")
+
+
+@pytest.mark.slow
+def test_upgrade_takes_the_newest_that_is_allowed_and_passes(served, venv, publish):
+    publish("0.3.31")
+    first = served.text(*READY_MADE, "--yes")
+    assert "--upgrade" not in first.stdout
+    for version, cuda_arch in (("0.3.32", 89), ("0.3.33", 89), ("0.3.34", 75), ("0.3.35", 89)):
+        publish(version, cuda_arch)
+    (served.cwd / "requirements.txt").write_text("llama-cpp-python<0.3.35\n")
+    assert "--upgrade would try 0.3.34" in served.text(*READY_MADE, "--yes").stdout
+    assert "0.3.3" not in " ".join(map(str, served("diagnose").json["findings"]))
+    assert release(venv) == "0.3.31"
+
+    assert (served(*READY_MADE, "--yes", "--upgrade").summary, release(venv)) == ((0, "gpu", None), "0.3.33")
+    again = served(*READY_MADE, "--yes", "--upgrade")
+    assert (again.summary, again.json["changed"], release(venv)) == ((0, "gpu", None), False, "0.3.33")
+    assert "prebuilt-skipped" in again.codes
+    assert (served("rollback").status, release(venv)) == (0, "0.3.31")
+
+
+@pytest.mark.parametrize("flags", [("--engine-version", "0.3.38"), ("--wheel", "x.whl")])
+def test_upgrade_names_no_engine(doctor, flags):
+    assert doctor("plan", "--upgrade", *flags).summary == (2, None, "usage")
+
+
+def model_of(folder, architecture):
+    return models.write_gguf(folder / "a model.gguf", models.small_llama(architecture=architecture))
+
+
+def test_a_model_moves_an_installed_release_but_not_a_named_one(doctor, venv, pips_wheel, tmp_path):
+    venv.unpack(pips_wheel)
+    plan = ("plan", "--offline", "--model")
+    assert doctor(*plan, model_of(tmp_path, "llama")).json["plan"]["engine_version"] == "0.3.16"
+    model = model_of(tmp_path, "qwen35")
+    assert doctor(*plan, model).json["plan"]["engine_version"] == "0.3.38"
+    named = doctor(*plan, model, "--engine-version", "0.3.16")
+    assert named.summary == (1, None, "model-newer-than-runtime")
+    (command,) = named.faults[0]["fix"]["commands"]
+    assert doctor("plan", *shlex.split(command)[2:]).json["plan"]["engine_version"] == "0.3.38"
+
+
+@pytest.mark.slow
+def test_a_model_that_no_allowed_release_loads_installs_nothing(doctor, venv, tmp_path):
+    setup = ("setup", "--yes", "--offline", "--model")
+    unknown = doctor(*setup, model_of(tmp_path, "of-the-future"))
+    assert (unknown.status, unknown.faults[0]["fix"]["commands"]) == (1, [])
+    assert "No release loads it yet" in unknown.faults[0]["fix"]["text"]
+    (doctor.cwd / "requirements.txt").write_text("llama-cpp-python<=0.3.16\n")
+    assert "widen that first" in doctor(*setup, model_of(tmp_path, "qwen35")).faults[0]["fix"]["text"]
+    assert doctor(*setup, tmp_path / "absent.gguf").status == 2
+    assert venv.packages == []
+
+
+def test_a_good_setup_ends_in_ten_lines_and_names_a_skipped_source_once(served, venv, publish):
+    publish("0.3.34")
+    publish("0.3.35", cuda_arch=None)
+    result = served.text(*READY_MADE, "--yes")
+    assert len(result.stdout.splitlines()) <= 10
+    assert (result.stdout + result.stderr).count("index cu124 was not taken") == 1
