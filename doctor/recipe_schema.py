@@ -306,6 +306,7 @@ class Archives(Table, frozen=True):
     source: str
     base_url: str
     api_url: str
+    repository: str
     builds: tuple[ArchiveBuild, ...]
 
 

@@ -103,7 +103,7 @@ def main() -> int:
         "--check", action="store_true", help="write nothing; exit 1 if the table is out of date"
     )
     parser.add_argument("--file", type=Path, default=TABLE, help="the table to update")
-    repository = recipes.archives().api_url.removesuffix("releases/tags")
+    repository = f"{github_api.api_root()}/repos/{recipes.archives().repository}"
     parser.add_argument("--api", default=repository, help="the URL of the repository in GitHub's API")
     arguments = parser.parse_args()
     try:

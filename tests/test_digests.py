@@ -17,6 +17,7 @@ from .support.hosts import redirecting, self_signed
 
 SETUP = ("setup", "--yes", "--no-compile", "--no-proof", "--engine-version", RELEASE)
 NAME = f"llama-{TAG}-bin-ubuntu-x64.tar.gz"
+LISTING = f"/repos/ggml-org/llama.cpp/releases/tags/{TAG}"
 TOKEN = "made-up-token"
 # The command, with all three of GitHub's addresses replaced.
 ON_LOOPBACK = """
@@ -92,7 +93,7 @@ def message(result, code):
 
 
 def test_the_token_goes_to_the_api_alone(github, api, host, archive):
-    api.answers[f"/{TAG}"] = [listing(archives.sha256(archive))]
+    api.answers[LISTING] = [listing(archives.sha256(archive))]
     result = github(*SETUP)
     assert "matches the digest" in message(result, "libraries-origin")
     assert logins(api.front_requests) == [f"Bearer {TOKEN}"]
@@ -100,17 +101,17 @@ def test_the_token_goes_to_the_api_alone(github, api, host, archive):
 
 
 def test_a_redirect_is_followed_without_the_token(github, api):
-    api.answers = {f"/{TAG}": [(301, b"", {"Location": "/moved"})], "/moved": [WRONG]}
+    api.answers = {LISTING: [(301, b"", {"Location": "/moved"})], "/moved": [WRONG]}
     assert (github(*SETUP).cause, logins(api.front_requests)) == ("hash-mismatch", [f"Bearer {TOKEN}", None])
 
 
 def test_a_stale_token_costs_no_digest(github, api):
-    api.answers[f"/{TAG}"] = [(401, b"", {}), WRONG]
+    api.answers[LISTING] = [(401, b"", {}), WRONG]
     assert (github(*SETUP).cause, logins(api.front_requests)) == ("hash-mismatch", [f"Bearer {TOKEN}", None])
 
 
 def test_the_token_of_another_forge_is_not_sent(github, api, host):
-    api.answers[f"/{TAG}"] = [WRONG]
+    api.answers[LISTING] = [WRONG]
     result = github.with_env(GITHUB_API_URL=f"{host.url}/api/v3")(*SETUP)
     assert (result.cause, logins(api.front_requests)) == ("hash-mismatch", [None])
 
@@ -134,7 +135,7 @@ def test_a_mirror_gets_no_token_and_its_waits_are_told(github, api, host):
     ],
 )
 def test_the_rate_limit_is_named_and_not_waited_for(github, api, answer):
-    api.answers[f"/{TAG}"] = [answer]
+    api.answers[LISTING] = [answer]
     result = github(*SETUP)
     assert (result.status, len(api.front_requests)) == (0, 1)
     assert "rate limit" in message(result, "digest-unavailable")
@@ -142,7 +143,7 @@ def test_the_rate_limit_is_named_and_not_waited_for(github, api, answer):
 
 
 def test_with_no_digest_only_github_itself_may_serve_the_archive(github, api, host):
-    api.answers[f"/{TAG}"] = [LIMITED] * 2
+    api.answers[LISTING] = [LIMITED] * 2
     assert github.with_env(STORAGE="127.0.0.1")(*SETUP).cause == "download-unverifiable"
     host.storage_url = host.storage_url.replace("https:", "http:")
     assert (github(*SETUP).cause, host.storage_requests) == ("download-unverifiable", [])
@@ -164,7 +165,7 @@ def test_a_trusted_host_does_not_stand_in_for_a_certificate(github, api, host):
 
 
 def test_with_no_digest_a_damaged_archive_is_refused_and_not_kept(github, api, archive, venv, tmp_path):
-    api.answers[f"/{TAG}"] = [LIMITED]
+    api.answers[LISTING] = [LIMITED]
     data = archive.read_bytes()
     archive.write_bytes(data[:-8] + bytes(4) + data[-4:])
     result = github(*SETUP)

@@ -18,6 +18,7 @@ from ..findings import finding
 from .http_client import open_client
 from .workspace import Workspace
 
+API_VARIABLE = "LLAMA_DOCTOR_GITHUB_API"
 _TIMEOUT_S = 15
 _UNAUTHORIZED, _FORBIDDEN, _NOT_FOUND, _TOO_MANY = 401, 403, 404, 429
 
@@ -26,6 +27,11 @@ _UNAUTHORIZED, _FORBIDDEN, _NOT_FOUND, _TOO_MANY = 401, 403, 404, 429
 class Answer:
     body: bytes
     next_page: str | None
+
+
+def api_root() -> str:
+    """The API's address, with no final slash. The user may name a stand-in, which never gets the token."""
+    return (os.environ.get(API_VARIABLE, "").strip() or recipes.archives().api_url).rstrip("/")
 
 
 def ask(url: str, workspace: Workspace) -> Answer | None:

@@ -116,7 +116,8 @@ def _published_digests(tag: str, workspace: Workspace) -> dict[str, str | None] 
     if workspace.offline:
         return finding("digest-unavailable", _OFFLINE)
     try:
-        answer = github_api.ask(f"{recipes.archives().api_url}/{tag}", workspace)
+        repository = f"{github_api.api_root()}/repos/{recipes.archives().repository}"
+        answer = github_api.ask(f"{repository}/releases/tags/{tag}", workspace)
         return asset_digests(answer.body) if answer else {}
     except DoctorError as error:
         return error.findings[0]
