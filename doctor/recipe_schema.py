@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from .facts import Backend, GpuKind
-from .versions import in_force
+from .versions import at_least, at_most, in_force
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -269,6 +269,7 @@ class PublishedBuild(Table, frozen=True, kw_only=True):
     name: str
     backend: Backend
     platforms: tuple[str, ...]
+    releases: tuple[str, ...]  # of the binding: each is a version, FIRST-LAST, or FIRST- for all later ones
     cuda: str | None = None
     cuda_cubins: tuple[str, ...] = ()
     cuda_ptx: tuple[str, ...] = ()
@@ -279,27 +280,42 @@ class PublishedBuild(Table, frozen=True, kw_only=True):
     oldest_rocm: str | None = None
     oldest_glibc: str = "0"
     oldest_macos: str = "0"
+    download_mb: int | None = None
+
+    def covers(self, version: str) -> bool:
+        for span in self.releases:
+            first, last = span.split("-")[0], span.split("-")[-1]
+            if at_least(version, first) and at_most(version, last):
+                return True
+        return False
 
 
 class WheelIndex(PublishedBuild, frozen=True, kw_only=True):
-    since: str
+    pythons: tuple[str, ...] = ()
+    windows_download_mb: int | None = None
+    expected_only: bool = False
 
 
 class Catalogue(Table, frozen=True):
     source: str
     base_url: str
+    newest_release: str
     indexes: tuple[WheelIndex, ...]
 
 
 class ArchiveBuild(PublishedBuild, frozen=True, kw_only=True):
+    releases: tuple[str, ...] = ("0.3.10-",)
+    extension: str | None = None
     cuda_runtime: str | None = None
-    download_mb: int | None = None
+    # These two come from a host's list of files.
+    cuda_runtime_mb: int | None = None
+    guessed: bool = False  # it is described after a build with a similar name
 
     @property
     def file_name(self) -> str:
         """The archive's name, with {tag} in place of the release's tag, as in `cuda_runtime`."""
-        suffix = "zip" if self.name.startswith("win-") else "tar.gz"
-        return f"llama-{{tag}}-bin-{self.name}.{suffix}"
+        usual = "zip" if self.name.startswith("win-") else "tar.gz"
+        return f"llama-{{tag}}-bin-{self.name}.{self.extension or usual}"
 
 
 class Archives(Table, frozen=True):
@@ -310,13 +326,33 @@ class Archives(Table, frozen=True):
     builds: tuple[ArchiveBuild, ...]
 
 
+class HostedFile(Table, frozen=True):
+    """A file of a release, as GitHub's API lists it."""
+
+    bytes: int
+    sha256: str | None
+    uploaded_at: float
+
+    @property
+    def size_mb(self) -> int:
+        return max(1, round(self.bytes / 10**6))
+
+
+Commit = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{7,40}\Z")]
+ReleaseNumber = Annotated[str, msgspec.Meta(pattern=r"^[0-9]+(\.[0-9]+)+\Z")]
+
+
 class ArchiveRelease(Table, frozen=True):
-    commit: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{7,40}\Z")]
+    commit: Commit
     tag: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\Z")]
     builds: tuple[str, ...]
     pins: dict[str, str] = {}
+    source: str = ""
+    expected_only: bool = False
+    hosted: dict[str, HostedFile] = {}  # by name; the host's answer has these in place of `builds`
 
 
 class ArchiveReleases(Table, frozen=True):
     source: str = ""
-    releases: dict[Annotated[str, msgspec.Meta(pattern=r"^[0-9]+(\.[0-9]+)+\Z")], ArchiveRelease] = {}
+    commits: dict[ReleaseNumber, Commit] = {}
+    releases: dict[ReleaseNumber, ArchiveRelease] = {}

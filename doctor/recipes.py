@@ -18,7 +18,7 @@ from .text import decode_text
 T = TypeVar("T")
 # The data folders are siblings of this package once installed, but not in the source tree.
 _INSTALLED_AS = "llama_doctor"
-_TABLE_VARIABLE = "LLAMA_DOCTOR_ARCHIVE_TABLE"
+TABLE_VARIABLE = "LLAMA_DOCTOR_ARCHIVE_TABLE"
 _MAX_TABLE_BYTES = 1 << 20
 
 
@@ -106,7 +106,7 @@ def archives() -> recipe_schema.Archives:
 @cache
 def archive_releases() -> recipe_schema.ArchiveReleases:
     """Which release of llama.cpp suits each of the binding. The user may name a table, as for a mirror."""
-    named = os.environ.get(_TABLE_VARIABLE)
+    named = os.environ.get(TABLE_VARIABLE)
     if not named:
         return _load("archive_releases.toml", recipe_schema.ArchiveReleases, "wheels")
     try:
@@ -118,16 +118,17 @@ def archive_releases() -> recipe_schema.ArchiveReleases:
         for version, release in table.releases.items():
             _check_names(version, release)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise unreadable(f"{_TABLE_VARIABLE} names {named}, which cannot be used: {error}.") from None
+        raise unreadable(f"{TABLE_VARIABLE} names {named}, which cannot be used: {error}.") from None
     return table
 
 
 def _check_names(version: str, release: recipe_schema.ArchiveRelease) -> None:
     """Refuses unknown names: a misspelt build would never be tried, and a misspelt pin checks nothing."""
-    builds = {build.name: build for build in archives().builds}
-    patterns = [name for build in builds.values() for name in (build.file_name, build.cuda_runtime) if name]
+    builds = archives().builds
+    patterns = [name for build in builds for name in (build.file_name, build.cuda_runtime) if name]
     files = [pattern.format(tag=release.tag) for pattern in patterns]
-    for kind, given, known in (("build", release.builds, list(builds)), ("file", release.pins, files)):
+    names = [build.name for build in builds]
+    for kind, given, known in (("build", release.builds, names), ("file", release.pins, files)):
         for name in given:
             if name not in known:
                 nearest = get_close_matches(name[:100], known, n=1, cutoff=0)[0]

@@ -101,3 +101,12 @@ def test_without_a_card_the_architectures_asked_for_decide(doctor, gpu_doctor, v
     assert doctor(*arguments, "75").summary == (1, "failed", "cuda-arch-not-built")
     assert doctor(*arguments, "89").status == 0
     assert doctor("plan").cause == "replaces-gpu-build"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("served")
+def test_the_maintainers_ptx_serves_a_card_that_has_no_cubin(doctor, venv, server, tmp_path):
+    publish(packages.engine_wheel(tmp_path / "made", cuda_arch=90, flags=["-DCUDA_CODE=1"]), server)
+    blackwell = doctor.with_env(LLAMA_DOCTOR_WHEEL_INDEX=server.url).with_nvidia("RTX 5090,12.0,32768")
+    result = blackwell(*SETUP, "--no-compile")
+    assert (result.status, result.json["verdict"]) == (0, "gpu")

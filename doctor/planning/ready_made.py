@@ -1,60 +1,80 @@
 """Which ready-made engines are worth trying, best first: the maintainers' wheels and llama.cpp's archives."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from .. import recipes
 from ..facts import Backend, CudaToolkit, Machine
 from ..machine import gpus
 from ..recipe_schema import ArchiveBuild, PublishedBuild, WheelIndex
-from ..versions import at_least, major
+from ..versions import at_least, at_most, major, major_minor
 from . import cuda_rules
+from .archive_builds import archive_release, builds_of
 from .build_tools import glibc_suffices
 from .cuda_solver import requested_architectures
-from .plan import Context, ReadyMade, SourceBuild
+from .plan import Context, ReadyMade, SetupRequest, SourceBuild
 
 # Each try may be a download of a gigabyte, and later builds of one publisher differ little from earlier ones.
 _MOST_TRIES_EACH = 2
 
 
+def takes_ready_made(request: SetupRequest) -> bool:
+    """Whether the request leaves room for an engine that someone else has compiled."""
+    return not request.from_source and request.toolchain == "auto" and request.cuda_arch != "all"
+
+
 def ready_made_engines(backend: Backend, context: Context, build: SourceBuild) -> tuple[ReadyMade, ...]:
     """The published engines to try, best first. `build` is how the backend would be compiled instead."""
-    request = context.request
-    if request.from_source or request.toolchain != "auto" or request.cuda_arch == "all":
+    if not takes_ready_made(context.request):
         return ()
     engines = []
-    for published in (_indexes(context, build), _archives(context)):
-        suitable = [
-            entry for entry in published if entry.backend == backend and _suits(entry, context, build)
-        ]
-        described = [_described(entry, context) for entry in suitable]
-        engines += sorted(described, key=_drawbacks)[:_MOST_TRIES_EACH]
+    for published in (_wheels(backend, context, build), _archives(backend, context, build)):
+        engines += sorted(published, key=_drawbacks)[:_MOST_TRIES_EACH]
     return tuple(sorted(engines, key=_drawbacks))
 
 
-def _drawbacks(engine: ReadyMade) -> tuple[bool, bool, bool]:
+def _drawbacks(engine: ReadyMade) -> tuple[bool, bool, bool, bool]:
     """A sort key, with the gravest drawback first. Two cost speed; the last only costs one download."""
-    return engine.ptx_only, engine.generic_cpu, engine.fetches_cuda_runtime
+    return engine.expected_only, engine.ptx_only, engine.generic_cpu, engine.fetches_cuda_runtime
 
 
-def _indexes(context: Context, build: SourceBuild) -> Iterator[WheelIndex]:
-    for index in recipes.wheel_indexes().indexes:
+def _wheels(backend: Backend, context: Context, build: SourceBuild) -> Iterator[ReadyMade]:
+    catalogue, machine = recipes.wheel_indexes(), context.machine
+    is_later = not at_most(context.version, catalogue.newest_release)
+    version = catalogue.newest_release if is_later else context.version
+    for index in catalogue.indexes:
+        if index.backend != backend or not index.covers(version) or not _has_python(index, machine):
+            continue
         # On the CPU, a wheel that leaves features unused is slower for good; a build takes minutes.
-        too_slow = index.backend == "cpu" and not build.problem and _is_generic(index, context.machine)
-        if at_least(context.version, index.since) and not too_slow:
-            yield index
+        too_slow = backend == "cpu" and not build.problem and _is_generic(index, machine)
+        if _suits(index, context, build) and not too_slow:
+            engine = _described(index, context, expected_only=is_later or index.expected_only)
+            if machine.system.os == "windows" and index.windows_download_mb:
+                engine = replace(engine, download_mb=index.windows_download_mb)
+            yield engine
 
 
-def _archives(context: Context) -> Iterator[ArchiveBuild]:
-    release = recipes.archive_releases().releases.get(context.version)
-    return (build for build in recipes.archives().builds if release and build.name in release.builds)
+def _has_python(index: WheelIndex, machine: Machine) -> bool:
+    return not index.pythons or machine.target is None or major_minor(machine.target.version) in index.pythons
 
 
-def _described(entry: PublishedBuild, context: Context) -> ReadyMade:
+def _archives(backend: Backend, context: Context, build: SourceBuild) -> Iterator[ReadyMade]:
+    release = archive_release(context)
+    if release is None:
+        return
+    for archive in builds_of(release, context.version):
+        if archive.backend == backend and _suits(archive, context, build):
+            yield replace(_described(archive, context, expected_only=release.expected_only), archives=release)
+
+
+def _described(entry: PublishedBuild, context: Context, *, expected_only: bool) -> ReadyMade:
     return ReadyMade(
         entry=entry,
         ptx_only=bool(entry.cuda and _without_cubins(entry, context)),
         generic_cpu=_is_generic(entry, context.machine),
         fetches_cuda_runtime=bool(entry.cuda and not _has_cuda_runtime(context.machine, major(entry.cuda))),
+        download_mb=entry.download_mb,
+        expected_only=expected_only,
     )
 
 
@@ -71,8 +91,10 @@ def _suits(entry: PublishedBuild, context: Context, build: SourceBuild) -> bool:
     if entry.cuda:
         return _suits_cuda(entry, entry.cuda, context)
     if entry.gfx_targets:
-        has_kernels = bool(build.gfx_targets) and set(build.gfx_targets) <= set(entry.gfx_targets)
-        return has_kernels and _has_rocm(machine, entry.oldest_rocm)
+        # A newer ROCm adds chips, and only inspection can tell which.
+        is_guessed = isinstance(entry, ArchiveBuild) and entry.guessed
+        has_kernels = is_guessed or set(build.gfx_targets) <= set(entry.gfx_targets)
+        return bool(build.gfx_targets) and has_kernels and _has_rocm(machine, entry.oldest_rocm)
     return not entry.needs_oneapi or bool(build.runtime_dirs)
 
 

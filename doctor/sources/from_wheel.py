@@ -49,7 +49,7 @@ class IndexSource(Source):
         return kept_file(self._cache_entry, self.wanted.workspace.cache)
 
     def missing_files(self) -> list[Download]:
-        downloads = [] if self._kept() else [Download("the prebuilt wheel", None)]
+        downloads = [] if self._kept() else [Download("the prebuilt wheel", self.engine.download_mb)]
         name = f"cuda-runtime-{major(self.engine.entry.cuda or '')}"
         if self.engine.fetches_cuda_runtime and name in recipes.toolchains():
             missing = still_to_fetch((name,), self.wanted.workspace.cache)
@@ -59,7 +59,14 @@ class IndexSource(Source):
     def produce(self, folder: Path) -> Wheel:
         kept = self._kept() if self.wanted.workspace.offline else None
         kept = kept or self._fetch()
-        return suitable_wheel(kept.path, kept.sha256, self.engine.entry.name, self.wanted, kept)
+        return suitable_wheel(
+            kept.path,
+            kept.sha256,
+            self.engine.entry.name,
+            self.wanted,
+            kept,
+            ptx_will_do=self.engine.ptx_only,
+        )
 
     def made(self, receipt: Receipt) -> bool:
         return receipt.origin == self.engine.entry.name

@@ -31,6 +31,9 @@ const char *ggml_backend_dev_description(const char *device) { return "A card"; 
 int cudaMalloc(void);
 int cublasCreate_v2(void);
 int ggml_backend_cuda_init(void) { return cudaMalloc() + cublasCreate_v2(); }
+#ifndef CUDA_CODE
+#define CUDA_CODE 2 /* a cubin; 1 is PTX */
+#endif
 __attribute__((section(".nv_fatbin"), used)) static const unsigned fatbin[20] = {
-    0xBA55ED50, 0x00100001, 64, 0, /* one cubin: */ 2, 64, 0, 0, 0, 0, 0, CUDA_ARCH};
+    0xBA55ED50, 0x00100001, 64, 0, /* one entry: */ CUDA_CODE, 64, 0, 0, 0, 0, 0, CUDA_ARCH};
 #endif
