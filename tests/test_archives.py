@@ -2,18 +2,15 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import tarfile
 import zipfile
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from llama_doctor import facts
 
 from .support import archives, machines, packages
-from .support.archives import COMMIT, RELEASE, SAME_LAYOUT, TAG
+from .support.archives import RELEASE, SAME_LAYOUT, TAG
 
 SETUP = ("setup", "--yes", "--no-compile", "--engine-version", RELEASE)
 OTHER_COMMIT = "abcdef012"
@@ -246,32 +243,6 @@ def test_libraries_that_cannot_be_read_are_refused(doctor, venv, built, tmp_path
     result = doctor(*SETUP, "--libraries", path)
     assert (result.status, result.cause, venv.packages) == (2, "input-unreadable", [])
     assert not list(tmp_path.rglob("outside"))
-
-
-@pytest.mark.slow
-def test_the_script_pins_what_the_host_publishes(mirror, server, tmp_path):
-    name = f"llama-{TAG}-bin-ubuntu-vulkan-x64.tar.gz"
-    answers = {
-        "git/matching-refs/tags/b": [
-            {"ref": f"refs/tags/{TAG}", "object": {"sha": COMMIT, "type": "commit"}}
-        ],
-        f"releases/tags/{TAG}": {
-            "assets": [{"name": name, "digest": f"sha256:{'a' * 64}"}, {"name": "ui.zip"}]
-        },
-    }
-    for path, answer in answers.items():
-        (server.folder / path).parent.mkdir(parents=True)
-        (server.folder / path).write_text(json.dumps(answer))
-
-    def refresh(*more):
-        options = [RELEASE, "--file", mirror.table, "--api", server.url, *more]
-        command = [sys.executable, "-m", "scripts.refresh_archives", *options]
-        return subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
-
-    assert [refresh("--check"), refresh(), refresh("--check")] == [1, 0, 0]
-    assert f'"{name}" = "{"a" * 64}"' in mirror.table.read_text()
-    mirror.table.write_text(mirror.table.read_text().replace("a" * 64, "b" * 64))
-    assert (refresh(), "b" * 64 in mirror.table.read_text()) == (1, True)
 
 
 @pytest.mark.slow_after_first

@@ -7,19 +7,18 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-import msgspec
-
 from .. import recipes
 from ..documents import MAX_DOCUMENT_BYTES, with_home
 from ..engine_facts import LibraryOrigin
 from ..errors import DoctorError
 from ..findings import Finding, finding
 from ..machine.redaction import without_credentials
-from ..recipe_schema import ArchiveRelease
+from ..recipe_schema import ArchiveRelease, HostedFile
 from ..text import decode_text
 from .downloads import KeptFile, RemoteFile, download, entry_for, fetch_file, kept_file, named_url
 from .workspace import Workspace
 
+API_VARIABLE = "LLAMA_DOCTOR_GITHUB_API"
 MIRROR_VARIABLE = "LLAMA_DOCTOR_ARCHIVE_MIRROR"
 # Where a release's download is redirected to (docs.github.com, "Communicating with self-hosted runners").
 _GITHUBS_STORAGE = "githubusercontent.com"
@@ -45,16 +44,20 @@ class Asset:
     def fetch(self) -> "Fetched":
         """Fetches it, checked against our hash or else its host's. With neither, only HTTPS is accepted."""
         if mirror := _mirror():
-            return fetch_archive(self._remote, self.workspace, mirror)
+            return _fetch(self._remote, self._mirrors_digest, self.workspace, mirror=mirror)
         github = (urlsplit(self._remote.url).hostname or "", _GITHUBS_STORAGE)
         return _fetch(self._remote, self._digest, self.workspace, only_from=github)
 
+    def _mirrors_digest(self) -> str:
+        listed = self.release.hosted.get(self.name)
+        return (listed and listed.sha256) or _hash_beside(self._remote, self.workspace)
+
     def _digest(self) -> str:
-        digests = _published_digests(self.release.tag, self.workspace)
-        if isinstance(digests, Finding):
-            raise DoctorError(digests)
-        if digest := digests.get(self.name):
-            return digest
+        files = self.release.hosted or _published_files(self.release.tag, self.workspace)
+        if isinstance(files, Finding):
+            raise DoctorError(files)
+        if (listed := files.get(self.name)) and listed.sha256:
+            return listed.sha256
         raise _no_digest("GitHub's API lists none.")
 
 
@@ -65,9 +68,9 @@ class Fetched:
     notes: tuple[Finding, ...]  # why there was no digest
 
 
-def fetch_archive(remote: RemoteFile, workspace: Workspace, mirror: str | None = None) -> Fetched:
+def fetch_archive(remote: RemoteFile, workspace: Workspace) -> Fetched:
     """Fetches an archive from a host of the user's, which may publish the hash beside the file."""
-    return _fetch(remote, lambda: _hash_beside(remote, workspace), workspace, mirror=mirror)
+    return _fetch(remote, lambda: _hash_beside(remote, workspace), workspace)
 
 
 def _fetch(
@@ -106,38 +109,16 @@ def _no_digest(reason: str) -> DoctorError:
 
 
 @lru_cache(maxsize=8)
-def _published_digests(tag: str, workspace: Workspace) -> dict[str, str | None] | Finding:
-    """The hashes of a release's assets, or a finding that says why there are none.
-
-    A run asks once, since GitHub may ban a client that ignores its rate limit.
-    """
-    from . import github_api
+def _published_files(tag: str, workspace: Workspace) -> dict[str, HostedFile] | Finding:
+    """A release's files with their hashes, or a finding that says why there are none. A run asks once."""
+    from .archive_lookup import files_of_tag
 
     if workspace.offline:
         return finding("digest-unavailable", _OFFLINE)
     try:
-        repository = f"{github_api.api_root()}/repos/{recipes.archives().repository}"
-        answer = github_api.ask(f"{repository}/releases/tags/{tag}", workspace)
-        return asset_digests(answer.body) if answer else {}
+        return files_of_tag(tag, workspace)
     except DoctorError as error:
         return error.findings[0]
-    except msgspec.DecodeError:
-        return finding("digest-unavailable", "The answer of GitHub's API cannot be read.")
-
-
-class _ListedAsset(msgspec.Struct):
-    name: str
-    digest: str | None = None
-
-
-class _ListedRelease(msgspec.Struct):
-    assets: list[_ListedAsset]
-
-
-def asset_digests(answer: bytes) -> dict[str, str | None]:
-    """Each asset's sha256 by its name, from what GitHub's API says of a release."""
-    assets = msgspec.json.decode(answer, type=_ListedRelease).assets
-    return {asset.name: _first_sha256(asset.digest or "") for asset in assets}
 
 
 def _hash_beside(remote: RemoteFile, workspace: Workspace) -> str:

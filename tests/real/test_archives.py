@@ -1,14 +1,17 @@
 """Real libraries that we did not build, and real release archives, with no compiler."""
 
+import gzip
 import shutil
 import subprocess
 import tarfile
 
 import pytest
+from llama_doctor.cache import Cache
 from llama_doctor.evidence.proof.tiny_model import write_tiny_model
 
 from ..support import archives, release_build
 from ..support.environments import Environment
+from ..support.github_host import loopback_github
 
 SETUP = ("setup", "--yes", "--no-compile")
 ON_LAVAPIPE = ("--allow-software-gpu", "--require-gpu")
@@ -54,6 +57,20 @@ def test_third_party_libraries_suit_one_release_and_not_another(no_compiler, ven
     assert subprocess.run(importing, capture_output=True, text=True, check=True).stdout == ""
     (venv.site_packages / "llama_cpp/lib/libggml-vulkan.so").write_text("damaged")
     assert "libggml-vulkan.so" in subprocess.run(importing, capture_output=True, text=True).stderr
+
+
+@pytest.mark.build
+def test_a_release_that_no_table_has_is_found_on_its_host(no_compiler, venv, npm_libraries):
+    # These libraries are five commits later than the binding's own, and suit it.
+    packed = gzip.compress(npm_libraries("linux-x64-vulkan@3.19.0").read_bytes(), compresslevel=1)
+    name = "llama-b9837-bin-ubuntu-vulkan-x64.tar.gz"
+    with loopback_github() as github:
+        github.llama_cpp_build("b9837", "b3fed31b99f9bd37725833674252bccb429bb183", {name: packed})
+        doctor = no_compiler.with_env(**github.as_llama_cpps_host())
+        result = doctor("setup", "--yes", *ON_LAVAPIPE, "--engine-version", "0.3.32")
+    Cache.default().path("downloads", "archives-0.3.32.json").unlink()
+    assert (result.summary, result.json["plan"]["source"]) == ((0, "gpu", "mtmd-missing"), "prebuilt")
+    assert (len(github.api_requests), github.downloads) == (2, [name])
 
 
 @pytest.mark.long

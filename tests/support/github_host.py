@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
+LLAMA_CPP = "ggml-org/llama.cpp"
 NOT_FOUND = (404, {"message": "Not Found"}, {})
 
 
@@ -26,7 +27,7 @@ class Repository:
     history: dict = field(default_factory=dict)  # for a commit, the number of commits up to it
 
     def publish(self, tag, files=(), commit="0" * 40, digests=True, **fields):
-        """A tag and its release. `files` are paths, or contents by name; `fields` go into the API's answer."""
+        """A tag and its release. `files` are paths, or contents by name; `fields` go into the answer."""
         if not isinstance(files, dict):
             files = {Path(path).name: Path(path).read_bytes() for path in files}
         self.tags[tag] = commit
@@ -41,6 +42,7 @@ class GitHub:
     repositories: dict = field(default_factory=dict)
     moved: dict = field(default_factory=dict)  # the present name of a renamed repository
     remaining: int = 60  # requests to the API until its rate limit
+    tells_limit: bool = True  # false if /rate_limit is refused or unknown, like any other path
     limited_status: int = 403  # or 429
     api_requests: list = field(default_factory=list)  # the path of each, with its query
     downloads: list = field(default_factory=list)  # the name of each file that was served
@@ -49,15 +51,32 @@ class GitHub:
     def repository(self, name):
         return self.repositories.setdefault(name, Repository())
 
+    def as_llama_cpps_host(self):
+        """The variables that make it the host of llama.cpp's releases."""
+        mirror = f"{self.web}/{LLAMA_CPP}/releases/download"
+        return {"LLAMA_DOCTOR_GITHUB_API": self.api, "LLAMA_DOCTOR_ARCHIVE_MIRROR": mirror}
+
+    def llama_cpp_build(self, tag, commit, files=(), **fields):
+        """One of llama.cpp's releases, whose tag is b and the length of its commit's history."""
+        self.repository(LLAMA_CPP).history[commit] = int(tag.removeprefix("b"))
+        self.repository(LLAMA_CPP).publish(tag, files, commit, **fields)
+
     def ask(self, target):
         """The API's status, JSON body and headers."""
+        reset = int(time.time()) + 3600
+        if target == "/rate_limit" and self.tells_limit:  # which is not counted
+            return (
+                200,
+                {"resources": {"core": {"limit": 60, "remaining": self.remaining, "reset": reset}}},
+                {},
+            )
         self.api_requests.append(target)
         if self.remaining == 0:
             status, body, headers = self.limited_status, {"message": "API rate limit exceeded"}, {}
         else:
             self.remaining -= 1
             status, body, headers = self._route(target)
-        limit = {"limit": 60, "remaining": self.remaining, "reset": int(time.time()) + 3600}
+        limit = {"limit": 60, "remaining": self.remaining, "reset": reset}
         return status, body, headers | {f"x-ratelimit-{name}": value for name, value in limit.items()}
 
     def _route(self, target):
@@ -108,6 +127,7 @@ class GitHub:
                 "name": file,
                 "state": "uploaded",
                 "size": len(data),
+                "updated_at": release["fields"].get("published_at", "2026-01-01T00:00:00Z"),
                 "digest": f"sha256:{hashlib.sha256(data).hexdigest()}" if release["digests"] else None,
                 "browser_download_url": f"{self.web}/{name}/releases/download/{tag}/{quote(file)}",
             }
