@@ -26,10 +26,10 @@ Reader = Callable[[str], str]  # gives the text of a file of the repository
 
 
 def described(index: str, version: str, read: Reader) -> list[Entry]:
-    kind = re.match("[a-z]*", index)
+    kind = _first("^[a-z]*", index)
     readers = {"cu": _cuda, "metal": _metal, "vulkan": _vulkan, "rocm": _rocm, "hip": _hip, "cpu": _cpu}
     try:
-        entries = readers[kind[0] if kind else ""](index, version, read)
+        entries = readers[kind](index, version, read)
     except LookupError as error:
         raise ValueError(f"The workflow for {index} of {version} is not understood: {error!r}.") from None
     for_any_python = 'py-api = "py3"' in read("pyproject.toml")
@@ -160,7 +160,8 @@ def _cpu(index: str, version: str, read: Reader) -> list[Entry]:
     for runner in jobs["build_wheels"]["strategy"]["matrix"]["os"]:
         system, _, number = runner.lower().partition("-")
         if system == "macos":  # GitHub's runners are Apple's own chips from macOS 14
-            platforms.add("macos-aarch64" if at_least(number, "14") else "macos-x86_64")
+            arch = "aarch64" if at_least(number, "14") else "x86_64"
+            platforms.add(f"macos-{arch}")
         else:
             platforms.update(_platforms([runner]))
     if "linux-x86_64" in platforms:

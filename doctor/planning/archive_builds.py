@@ -60,11 +60,12 @@ def _as_hosted(model: ArchiveBuild, name: str, extension: str, release: ArchiveR
     runtime = release.hosted.get((build.cuda_runtime or "").format(tag=release.tag))
     if runtime is None:
         build = structs.replace(build, cuda_runtime=None)
+    runtime_mb = runtime.size_mb if runtime else None
     return structs.replace(
         build,
         guessed=build != model,
         download_mb=release.hosted[build.file_name.format(tag=release.tag)].size_mb,
-        cuda_runtime_mb=runtime.size_mb if runtime else None,
+        cuda_runtime_mb=runtime_mb,
     )
 
 

@@ -86,9 +86,10 @@ def _files(listed: _ListedRelease) -> dict[str, HostedFile]:
     files = {}
     for asset in listed.assets:
         digest = re.fullmatch("sha256:([0-9a-f]{64})", (asset.digest or "").lower())
+        sha256 = digest[1] if digest else None
         uploaded_at = asset.updated_at.timestamp() if asset.updated_at else 0
         if asset.state == "uploaded":
-            files[asset.name] = HostedFile(asset.size, digest[1] if digest else None, uploaded_at)
+            files[asset.name] = HostedFile(asset.size, sha256, uploaded_at)
     return files
 
 

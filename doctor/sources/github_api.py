@@ -50,8 +50,10 @@ def api_root() -> str:
 def require_requests_left(count: int, workspace: Workspace) -> None:
     """Raises at once if the API is out of reach, or would refuse so many. The question itself is free."""
     answer = ask(f"{api_root()}/rate_limit", workspace, _FIRST_CONTACT_TIMEOUT_S)
-    with suppress(msgspec.DecodeError, KeyError):  # a stand-in for the API need not have a limit
-        core = msgspec.json.decode(answer.body if answer else b"", type=_RateLimits).resources["core"]
+    if answer is None:  # a stand-in for the API need not have a limit
+        return
+    with suppress(msgspec.DecodeError, KeyError):
+        core = msgspec.json.decode(answer.body, type=_RateLimits).resources["core"]
         if core.remaining < count:
             raise _limit_reached(core.reset - time.time(), api_root())
 
