@@ -305,6 +305,7 @@ def plan(
                 workspace,
                 allowed_releases=str(project.releases),
                 for_other_cpu=for_profile is not None,
+                may_ask_host=False,
             )
 
         proposal = proposed(request)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ..facts import Backend, Compiler, Machine, ToolchainChoice
 from ..findings import DEFAULT_POLICY, Finding, GpuPolicy
-from ..recipe_schema import PublishedBuild, WheelIndex
+from ..recipe_schema import ArchiveRelease, PublishedBuild, WheelIndex
 
 SourceKind = Literal["installed", "cache", "prebuilt", "build"]
 
@@ -106,6 +106,8 @@ class Context:
     allowed_releases: str = ""
     # The machine's CPU is from a profile, and is not the one that compiles.
     for_other_cpu: bool = False
+    # What llama.cpp's host has said of releases that our table lacks. None means that one has no archives.
+    discovered: dict[str, ArchiveRelease | None] = field(default_factory=dict)
     # These two record what has been tried, so that a second plan avoids it.
     failed_toolkits: dict[str, str] = field(default_factory=dict)  # the trial's error, by nvcc's path
     failed_backends: dict[Backend, Finding] = field(default_factory=dict)
@@ -155,6 +157,9 @@ class ReadyMade:
     ptx_only: bool  # the driver must compile its kernels for a card at the first run
     generic_cpu: bool  # it leaves features of the CPU unused
     fetches_cuda_runtime: bool
+    download_mb: int | None = None  # without the CUDA runtime
+    expected_only: bool = False  # no source says that it was published
+    archives: ArchiveRelease | None = None  # the release of llama.cpp that an archive belongs to
 
 
 @dataclass(frozen=True)

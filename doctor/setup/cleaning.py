@@ -111,6 +111,7 @@ def _finder_for(section: Section, path: Path) -> _Finder | None:
         ("logs", rf"{_KEY}\.log|llama-doctor-error-\w{{8}}\.txt", _everything),
         ("tunings", r"[0-9a-f]{24}\.json", _everything),
         ("proofs", r"[0-9a-f]{24}\.json(\.[0-9a-f]{8}\.tmp)?", _everything),
+        ("downloads", r"archives-\d[\w.!+]*\.json(\.[0-9a-f]{8}\.tmp)?", _everything),
         ("toolchains", r"cpu\.json", _everything),
     ]
     folders: list[tuple[Section, str, _Finder]] = [

@@ -33,7 +33,8 @@ class ArchiveSource(Source):
         return f"llama.cpp's release archive {self._asset(self.build.file_name).name}"
 
     def _asset(self, name: str) -> Asset:
-        release = recipes.archive_releases().releases[self.wanted.plan.release.version]
+        release = self.engine.archives
+        assert release is not None
         return Asset(release, name.format(tag=release.tag), self.wanted.workspace)
 
     def missing_files(self) -> list[Download]:
@@ -43,8 +44,9 @@ class ArchiveSource(Source):
         runtime = self._asset(self.build.cuda_runtime) if self.build.cuda_runtime else None
         if runtime and self.engine.fetches_cuda_runtime and not runtime.kept():
             # The same libraries as in NVIDIA's wheels, and so of about the same size.
-            wheels = recipes.toolchains()[f"cuda-runtime-{major(self.build.cuda or '')}"]
-            downloads.append(Download(wheels.title, wheels.download_mb))
+            cuda = major(self.build.cuda or "")
+            size_mb = self.build.cuda_runtime_mb or recipes.toolchains()[f"cuda-runtime-{cuda}"].download_mb
+            downloads.append(Download(f"the CUDA {cuda} runtime and cuBLAS", size_mb))
         return downloads
 
     def produce(self, folder: Path) -> Wheel:

@@ -21,6 +21,7 @@ from ..planning.planner import Shortcut, ordered_plans, shortcuts
 from ..planning.release import kept_release, newest_allowed
 from ..recipe_schema import ArchiveBuild
 from .build_environment import cuda_trial_error, prepare_build_environment
+from .discovery import with_hosts_answer, with_kept_answers
 from .from_archive import ArchiveSource, NamedLibraries
 from .from_compiler import Compiled, earlier_build
 from .from_environment import Installed, absent_packages, intact_receipt
@@ -77,6 +78,7 @@ def propose(
     allowed_releases: str = "",
     for_other_cpu: bool = False,
     runs_here: bool = True,
+    may_ask_host: bool = True,
 ) -> Proposal:
     """What setup would do on this machine.
 
@@ -94,11 +96,17 @@ def propose(
     context = Context(
         machine, request, release, allowed_releases=allowed_releases, for_other_cpu=for_other_cpu
     )
+    context, is_first_round = with_kept_answers(context, workspace.cache), True
     while True:
         plans = ordered_plans(context)
         plans[0] = replace(plans[0], findings=(*_unknown_options(plans[0], workspace), *plans[0].findings))
         by_plan = [_local_sources(Wanted(plan, machine, workspace), request) for plan in plans]
         proposal = _proposal(context, by_plan)
+        if is_first_round and proposal.plan.source not in ("installed", "cache"):
+            is_first_round, known = False, context
+            context = with_hosts_answer(context, workspace, may_ask=may_ask_host)
+            if context is not known:
+                continue
         error = _trial_error(proposal, workspace)
         if error is None:
             return _guarding_gpu_engine(proposal, request)

@@ -129,7 +129,9 @@ def _lacking_architectures(binary: Binary, wanted: Wanted, *, ptx_will_do: bool)
     ]
 
 
-def suitable_wheel(path: Path, sha256: str, origin: str, wanted: Wanted, kept: KeptFile | None) -> Wheel:
+def suitable_wheel(
+    path: Path, sha256: str, origin: str, wanted: Wanted, kept: KeptFile | None, *, ptx_will_do: bool = False
+) -> Wheel:
     """The wheel, once it is checked against the machine and the plan.
 
     `kept` is its entry in the cache. A wheel that does not suit stays there; a damaged one is dropped.
@@ -142,5 +144,5 @@ def suitable_wheel(path: Path, sha256: str, origin: str, wanted: Wanted, kept: K
         if kept:
             kept.drop()
         raise
-    require_suitable(binary, wanted)
+    require_suitable(binary, wanted, ptx_will_do=ptx_will_do)
     return Wheel(path, sha256, origin, {})

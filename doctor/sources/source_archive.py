@@ -100,7 +100,8 @@ def unpack_source(archive: SourceArchive, destination: Path, only: tuple[str, ..
                 if total_bytes > MAX_UNPACKED_BYTES:
                     raise tarfile.TarError(f"it unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB")
                 needed = member.name.endswith(_READ_BY_CMAKE) or not f"{path}/".startswith(unused)
-                if member.isfile() and path.parts and needed and str(path).startswith(only):
+                needed = str(path) in only or (needed and str(path).startswith(only))
+                if member.isfile() and path.parts and needed:
                     _write_member(tar, member, draft / path)
                     sizes[str(path)] = member.size
     except (tarfile.TarError, zlib.error, EOFError) as error:
