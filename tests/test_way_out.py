@@ -4,6 +4,7 @@ import os
 import pty
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -41,7 +42,7 @@ def paste(doctor, command):
 
 def answering(doctor, answers, *arguments):
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, answers.encode())
+    os.write(keyboard, answers.encode() + b"\x04" * 3)  # so that a further question cannot hang
     process = doctor.start(*arguments, stdin=terminal)
     return " ".join(process.communicate()[1].split()), process.returncode
 
@@ -127,7 +128,9 @@ def test_upgrade_names_no_engine(doctor, flags):
 
 
 def model_of(folder, architecture):
-    return models.write_gguf(folder / "a model.gguf", models.small_llama(architecture=architecture))
+    return models.write_gguf(
+        folder / "a model.gguf", replace(models.small_llama(), architecture=architecture)
+    )
 
 
 def test_a_model_moves_an_installed_release_but_not_a_named_one(doctor, venv, pips_wheel, tmp_path):
@@ -160,3 +163,11 @@ def test_a_good_setup_ends_in_ten_lines_and_names_a_skipped_source_once(served, 
     result = served.text(*READY_MADE, "--yes")
     assert len(result.stdout.splitlines()) <= 10
     assert (result.stdout + result.stderr).count("index cu124 was not taken") == 1
+
+
+@pytest.mark.slow
+def test_a_release_newer_than_the_tables_is_taken_once_its_wheel_is_listed(served, publish):
+    publish("0.3.99", cuda_arch=None)
+    assert served("plan").json["plan"]["engine_version"] == "0.3.38"
+    publish("0.3.99")
+    assert served("plan").json["plan"]["engine_version"] == "0.3.99"

@@ -114,9 +114,10 @@ def _run_unless_way_out(
         for_other_cpu=options.hardware is not None,
         runs_here=options.proof or options.hardware is not None,
     )
-    way_out, version = proposal.way_out, proposal.plan.release.version
-    if way_out and proposal.needs_way_out and not options.dry_run:
-        title = recipes.backends()[proposal.plan.preferred_backend].title
+    way_out, plan = proposal.way_out, proposal.plan
+    version, has_one_to_try = plan.release.version, plan.ready_made and plan.backend == plan.preferred_backend
+    if way_out and not has_one_to_try and not options.dry_run:
+        title = recipes.backends()[plan.preferred_backend].title
         if user.takes(way_out, f"Release {version} has no ready-made {title} engine for this machine."):
             return way_out
     try:
@@ -124,9 +125,12 @@ def _run_unless_way_out(
     except DoctorError as error:
         fix = error.findings[0].fix
         is_the_fix = way_out and fix and way_out.command in fix.commands
-        if not way_out or not is_the_fix or proposal.needs_way_out:
-            raise
-        if user.takes(way_out, f"No engine of release {version} passed."):
+        if (
+            way_out
+            and is_the_fix
+            and has_one_to_try
+            and user.takes(way_out, f"No engine of {version} passed.")
+        ):
             return way_out
         raise
     return None

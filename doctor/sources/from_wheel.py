@@ -49,7 +49,7 @@ class IndexSource(Source):
         return kept_file(self._cache_entry, self.wanted.workspace.cache)
 
     def missing_files(self) -> list[Download]:
-        downloads = [] if self._kept() else [Download("the prebuilt wheel", None)]
+        downloads = [] if self._kept() else [Download("the prebuilt wheel", self.engine.download_mb)]
         name = f"cuda-runtime-{major(self.engine.entry.cuda or '')}"
         if self.engine.fetches_cuda_runtime and name in recipes.toolchains():
             missing = still_to_fetch((name,), self.wanted.workspace.cache)
@@ -59,10 +59,24 @@ class IndexSource(Source):
     def produce(self, folder: Path) -> Wheel:
         kept = self._kept() if self.wanted.workspace.offline else None
         kept = kept or self._fetch()
-        return suitable_wheel(kept.path, kept.sha256, self.engine.entry.name, self.wanted, kept)
+        return suitable_wheel(
+            kept.path,
+            kept.sha256,
+            self.engine.entry.name,
+            self.wanted,
+            kept,
+            ptx_will_do=self.engine.ptx_only,
+        )
 
     def made(self, receipt: Receipt) -> bool:
         return receipt.origin == self.engine.entry.name
+
+    def is_listed(self) -> bool:
+        """Whether the index has a wheel of the release for the target. False if it cannot be asked."""
+        return self._among(project_files(self.wanted.workspace, ENGINE, self._url)[0]) is not None
+
+    def _among(self, files: list[RemoteFile]) -> RemoteFile | None:
+        return next((file for file in files if not file.yanked and self._tags_fit(file.name)), None)
 
     def _fetch(self) -> KeptFile:
         workspace = self.wanted.workspace
@@ -71,7 +85,7 @@ class IndexSource(Source):
         if not files:
             message = f"The index {self._url} cannot be read, or lists no {ENGINE}."
             raise DoctorError(finding("download-failed", message, evidence=complaints))
-        remote = next((file for file in files if not file.yanked and self._tags_fit(file.name)), None)
+        remote = self._among(files)
         if remote is None:
             message = f"There is no wheel of {self.wanted.plan.release.version} for this Python and platform."
             raise DoctorError(finding("wheel-platform-mismatch", message))

@@ -19,13 +19,13 @@ from ..machine.index_settings import may_break_system_packages
 from ..planning.cmake_options import undeclared_options
 from ..planning.plan import Context, Plan, ReadyMade, SetupRequest
 from ..planning.plan_order import is_ready_made, ordered_plans
-from ..planning.release import (
-    later_release,
-    upgrade_floor,
-)
+from ..planning.planner import make_plan
+from ..planning.release import later_release, upgrade_floor
 from ..planning.shortcuts import Shortcut, other_backend, way_out, with_shortcuts
 from ..recipe_schema import ArchiveBuild
+from ..versions import at_most
 from .build_environment import cuda_trial_error, prepare_build_environment
+from .discovery import with_hosts_answer, with_kept_answers
 from .from_archive import ArchiveSource, NamedLibraries
 from .from_compiler import Compiled, earlier_build
 from .from_environment import Installed, absent_packages, intact_receipt
@@ -73,7 +73,7 @@ class Proposal:
 
     @property
     def needs_way_out(self) -> bool:
-        """Whether the release has no ready-made engine of the best backend, and another release has."""
+        """Whether the release has no known ready-made engine of the best backend, and another has."""
         return self.way_out is not None and not is_ready_made(self.plan, self.plan.preferred_backend)
 
     @property
@@ -92,6 +92,7 @@ def propose(
     model_names: "Collection[Name]" = (),
     for_other_cpu: bool = False,
     runs_here: bool = True,
+    may_ask_host: bool = True,
 ) -> Proposal:
     """What setup would do on this machine.
 
@@ -109,17 +110,43 @@ def propose(
     context = Context(
         machine, request, release, allowed_releases=allowed_releases, for_other_cpu=for_other_cpu
     )
-    context = for_model(context, model_names, workspace)
+    context = with_kept_answers(for_model(context, model_names, workspace), workspace.cache)
+    has_asked = False
     while True:
         plans = ordered_plans(context)
         plans[0] = replace(plans[0], findings=(*_unknown_options(plans[0], workspace), *plans[0].findings))
         by_plan = [_local_sources(Wanted(plan, machine, workspace), request) for plan in plans]
         proposal = _proposal(context, by_plan)
+        is_at_hand = (
+            proposal.plan.source in ("installed", "cache") and proposal.plan.release == context.release
+        )
+        if not has_asked and not is_at_hand:
+            has_asked, known = True, context
+            context = _with_listed_wheels(
+                with_hosts_answer(context, workspace, may_ask=may_ask_host), workspace
+            )
+            if context != known:
+                continue
         error = _trial_error(proposal, workspace)
         if error is None:
             return _guarding_gpu_engine(proposal, request)
         nvcc = plans[0].build.defines["CMAKE_CUDA_COMPILER"]
         context = replace(context, failed_toolkits=context.failed_toolkits | {nvcc: error})
+
+
+def _with_listed_wheels(context: Context, workspace: Workspace) -> Context:
+    """Asks the maintainers' indexes about a release newer than our catalogue, before an earlier one is taken."""
+    is_in_catalogue = at_most(context.version, recipes.wheel_indexes().newest_release)
+    if context.release.fixed or workspace.offline or is_in_catalogue:
+        return context
+    wanted = Wanted(make_plan(context), context.machine, workspace)
+    sources = [_published(wanted, engine) for engine in wanted.plan.ready_made]
+    listed = [
+        source.engine.entry.name
+        for source in sources
+        if isinstance(source, IndexSource) and source.is_listed()
+    ]
+    return replace(context, listed_wheels={context.version: tuple(listed)})
 
 
 def propose_for_profile(
