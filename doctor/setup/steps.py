@@ -221,8 +221,9 @@ def _install_first_that_passes(
 
     plan = first_that_passes(proposal, attempt, on_skip)
     state.notes += [note for note in _plan_notes(plan, options) if note not in state.notes]
-    if problem := plan.build.problem:  # why nothing can be compiled no longer matters
-        state.notes[:] = [note for note in state.notes if note != problem.at("info")]
+    if state.proposal and state.proposal.plan.source != "build":  # What a compile needs no longer matters.
+        about_compiling = [note.at("info") for note in (*plan.build.notes, plan.build.problem) if note]
+        state.notes[:] = [note for note in state.notes if note not in about_compiling]
 
 
 def _install_from(installer: Installer) -> None:

@@ -135,7 +135,7 @@ def propose(
 
 
 def _with_listed_wheels(context: Context, workspace: Workspace) -> Context:
-    """Asks the maintainers' indexes about a release newer than our catalogue, before an earlier one is taken."""
+    """Asks the wheel indexes about a release newer than our catalogue, before an earlier one is taken."""
     is_in_catalogue = at_most(context.version, recipes.wheel_indexes().newest_release)
     if context.release.fixed or workspace.offline or is_in_catalogue:
         return context
