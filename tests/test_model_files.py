@@ -198,7 +198,11 @@ def test_the_installed_engine_is_asked(doctor, venv, path):
     [found] = refused.json["findings"]
     assert (refused.status, found["code"], refused.json["fit"]) == (1, "model-newer-than-runtime", None)
     assert "0.3.2 does not know the architecture llama9 or the quantization MXFP4" in found["message"]
-    assert "--engine-version" in found["fix"]["commands"][0]
+    assert (found["fix"]["commands"], "No release loads it yet" in found["fix"]["text"]) == ([], True)
+    later = SMALL.with_tensors({"output.weight": ((256, 512), "MXFP4")})
+    [found] = doctor("fit", models.write_gguf(path, later), "--vram", "8G").faults
+    assert "will do is 0.3.15" in found["fix"]["text"]
+    assert f"--python {venv.python} --engine-version" in found["fix"]["commands"][0]
 
     assert doctor("fit", models.write_gguf(path, SMALL), "--vram", "8G").summary == (0, None, None)
     crashed = doctor.with_env(CRASH=1)("fit", path, "--vram", "8G")

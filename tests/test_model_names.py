@@ -1,8 +1,11 @@
 """Models by the names that their stores give them."""
 
+import hashlib
 import json
 
 import pytest
+from llama_doctor.errors import InputError
+from llama_doctor.models.needs import model_names
 
 from .support import models
 
@@ -69,6 +72,7 @@ def stored(home):
         ("org/Tiny-GGUF", "q4"),
         ("hf.co/org/tiny-gguf:f16", "f16"),
         ("https://huggingface.co/org/Tiny-GGUF/tiny-BF16.gguf", "bf16"),
+        ("https://huggingface.co/org/Tiny-GGUF/resolve/main/tiny-BF16.gguf?download=true", "bf16"),
         ("llama3.2", "latest"),
         ("llava:7b", "llava"),
         ("hf.co/other/Repo-GGUF:Q8_0", "pulled"),
@@ -173,3 +177,68 @@ def test_a_model_keeps_the_name_that_was_given(doctor, home):
     report = doctor.text("fit", "small:1b", "-c", "1k", "--vram", "8G").stdout
     assert "small:1b: llama" in report
     assert "1,024 tokens" in report
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("llama3.2:3b", "ollama pull llama3.2:3b"),
+        ("someone/tuned:7b", "ollama pull someone/tuned:7b"),
+        ("org/X-GGUF", 'hf download org/X-GGUF --include "*[-.][Qq]4_[Kk]_[Mm][-.]*gguf"'),
+        ("hf.co/org/X-GGUF:f16", 'hf download org/X-GGUF --include "*[-.][Ff]16[-.]*gguf"'),
+        ("org/X-GGUF/x.gguf", "hf download org/X-GGUF x.gguf"),
+        ("https://huggingface.co/org/X/blob/main/Q8/x.gguf", "hf download org/X Q8/x.gguf"),
+        ("org/X/x-00002-of-00003.gguf", 'hf download org/X --include "x-*-of-00003.gguf"'),
+        ("model.bin", "llama-doctor fit"),
+        ("here/model", "llama-doctor fit"),
+        ("here/7B/x.gguf", None),
+        ("elsewhere/x.gguf", None),
+        ("org/$(x)/x.gguf", None),
+    ],
+)
+def test_a_name_that_is_not_stored_gets_its_download(monkeypatch, tmp_path, name, command):
+    for variable in ("HOME", "HF_HUB_CACHE", "OLLAMA_MODELS"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(InputError) as raised:
+        model_names(name)
+    [found] = raised.value.findings
+    assert (found.code, list(found.fix.commands)) == ("model-path-wrong", list(filter(None, [command])))
+
+
+def from_new_ollama(home, tag, pulled):
+    """As 0.40 stores it: the tag is a link to a list of manifests. `pulled` has the layers by runner."""
+    root = home / ".ollama/models"
+
+    def blob(document):
+        digest = hashlib.sha256(json.dumps(document).encode()).hexdigest()
+        (root / "blobs" / f"sha256-{digest}").write_text(json.dumps(document))
+        return f"sha256:{digest}"
+
+    (root / "blobs").mkdir(parents=True, exist_ok=True)
+    entries = []
+    for runner in ("mlx", "ggml", "llamacpp"):
+        digest = blob({"layers": pulled[runner]}) if runner in pulled else f"sha256:{'0' * 64}"
+        entries.append({"digest": digest, "runner": runner})
+    link = root / "manifests-v2/ollama.com/library" / tag
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(f"../../../../blobs/{blob({'manifests': entries}).replace(':', '-')}")
+
+
+def test_the_store_of_ollama_0_40(doctor, home):
+    def layers(digit, kind="model"):
+        return [{"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digit * 64}"}]
+
+    old = from_ollama(home, "registry.ollama.ai/library/both/latest", "1")
+    new = written(old.with_name(f"sha256-{'2' * 64}"))
+    from_new_ollama(home, "both/latest", {"ggml": layers("1"), "llamacpp": layers("2")})
+    from_new_ollama(home, "own/1b", {"ggml": layers("1")})
+    from_new_ollama(home, "apple/1b", {"mlx": layers("3", "tensor")})
+    plain = home / ".ollama/models/manifests-v2/hf.co/org/Repo-GGUF/Q8_0"
+    plain.parent.mkdir(parents=True)
+    plain.write_text(json.dumps({"layers": layers("2")}))
+    listed = {row["name"]: row["path"] for row in doctor("fit", "--vram", "8G").json["models"]}
+    assert listed == {"both:latest": str(new), "own:1b": str(old), "hf.co/org/Repo-GGUF:Q8_0": str(new)}
+    assert doctor("fit", "both", "--vram", "8G").json["model"] == str(new)
+    assert doctor("fit", "apple:1b", "--vram", "8G").summary == (1, None, "model-not-gguf")

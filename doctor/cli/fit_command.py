@@ -95,8 +95,13 @@ def server_notes(fit: Fit, kwargs: dict[str, Any]) -> list[str]:
 
 
 def _headline(fit: Fit, *, engine_lacks_gpu: bool) -> str:
-    if any(found.severity == "error" and found.has("damaged-model") for found in fit.findings):
-        return "The file is a broken download. These figures are for a whole copy of it."
+    for error in (found for found in fit.findings if found.severity == "error"):
+        if error.has("damaged-model"):
+            return "The file is a broken download. These figures are for a whole copy of it."
+        if error.code == "projector-mismatch":
+            return "The projector is not this model's. These figures are for one of the same size."
+        if error.code in ("model-newer-than-runtime", "model-legacy-ggml"):
+            return "The installed release cannot load it. These figures are for an engine that can."
     context = f"a context of {fit.n_ctx:,} tokens"
     if fit.n_ctx != fit.n_ctx_train:
         context += f" (trained for {fit.n_ctx_train:,})"
@@ -177,6 +182,7 @@ def _result_data(result: FitResult) -> dict[str, Any]:
         "path": result.model.path,
         "fit": fit,
         "expected_speed": result.expected_speed,
+        "unchecked": result.unchecked,
         "findings": by_severity(result.findings),
     }
 
@@ -292,11 +298,14 @@ def _report_one(result: FitResult, outcome: Outcome) -> None:
     outcome.findings += result.findings
     outcome.data["model"] = result.model.path
     outcome.data["expected_speed"] = result.expected_speed
+    outcome.data["unchecked"] = result.unchecked
     if result.fit:
         outcome.data["fit"] = fit_data(result.fit)
         name = Path(result.model.name).name
         outcome.lines = fit_lines(result.fit, name, engine_lacks_gpu=result.engine_lacks_gpu)
         outcome.lines += expected_rows(result.expected_speed)
+        if result.unchecked:
+            outcome.lines += ["", *wrapped(result.unchecked)]
         outcome.closing = paste_lines(result.fit, result.model.path, result.machine)
 
 
@@ -305,4 +314,9 @@ def _report_table(seen: Survey, how: FitOptions, outcome: Outcome, *, named: boo
     outcome.findings += findings
     outcome.data["models"] = table_data(results)
     outcome.lines = table_lines(results)
+    if any(result.unchecked for result in results):
+        outcome.lines += [
+            "",
+            *wrapped("No engine has checked the names and shapes of these models' tensors."),
+        ]
     outcome.closing = [f"For one model's arguments: {invocation.launcher()} fit MODEL"]

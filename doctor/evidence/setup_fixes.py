@@ -41,7 +41,8 @@ def with_fix(found: Finding, subject: Subject) -> Finding:
     words = ["llama-doctor", "setup", *_target_flags(target, subject.machine), *choices]
     text, allowed = found.fix.text, subject.project.allowed_releases
     if request.engine_version and not is_allowed(request.engine_version, allowed):
-        text += f" The project asks for {allowed}: widen that first, or its installer will go back."
+        widen = f" The project asks for {allowed}: widen that first, or its installer will go back."
+        text = text.removesuffix(widen) + widen  # the finding may have been here before
     elif subject.project.needs_pin or (found.code == "install-replaced" and subject.machine.project_pin):
         words.append("--pin")
     command = shells.command(words, subject.machine.system.shell)
@@ -50,8 +51,12 @@ def with_fix(found: Finding, subject: Subject) -> Finding:
 
 
 def _with_target_named(found: Finding, machine: Machine) -> Finding:
-    """For the fixes that only the user may choose: an earlier release, or a fork."""
-    if found.code not in ("model-legacy-ggml", "fork-needed") or not found.fix or not machine.target:
+    """For the fixes that only the user may choose: an earlier release, a fork, or one that may not help."""
+    if (
+        found.code not in ("model-legacy-ggml", "model-load-failed", "fork-needed")
+        or not found.fix
+        or not machine.target
+    ):
         return found
     flags = _target_flags(machine.target, machine)
     commands = []

@@ -208,23 +208,36 @@ def _check_version(path: Path, version: int) -> None:
         raise damaged(path, f"its version is {version}")
     if version > _NEWEST_VERSION:
         message = f"{path.name} is GGUF version {version}; the newest known is {_NEWEST_VERSION}."
-        raise DoctorError(finding("model-newer-than-runtime", message))
+        remedy = "No known release reads it yet. Download another conversion of the model."
+        raise DoctorError(finding("model-newer-than-runtime", message, remedy=remedy))
+
+
+def _start(reader: _Reader) -> tuple[int, dict[str, Value]]:
+    """The number of tensors, and the metadata."""
+    path = reader.path
+    reader.skip(len(MAGIC))
+    _check_version(path, reader.number("I"))
+    tensor_count = reader.within(reader.number("Q"), MAX_TENSORS, "its tensor count")
+    metadata: dict[str, Value] = {}
+    for _ in range(reader.within(reader.number("Q"), MAX_KEYS, "its key count")):
+        key = reader.string(MAX_KEY_BYTES, "a key")
+        if not key:
+            raise damaged(path, "a key is empty")
+        if key in metadata:
+            raise damaged(path, f"the key {shown(key)} occurs twice")
+        metadata[key] = reader.value(key)
+    return tensor_count, metadata
+
+
+def read_metadata(path: Path) -> dict[str, Value]:
+    with path.open("rb") as stream:
+        return _start(_Reader(path, stream))[1]
 
 
 def read_header(path: Path) -> Header:
     with path.open("rb") as stream:
         reader = _Reader(path, stream)
-        reader.skip(len(MAGIC))
-        _check_version(path, reader.number("I"))
-        tensor_count = reader.within(reader.number("Q"), MAX_TENSORS, "its tensor count")
-        metadata: dict[str, Value] = {}
-        for _ in range(reader.within(reader.number("Q"), MAX_KEYS, "its key count")):
-            key = reader.string(MAX_KEY_BYTES, "a key")
-            if not key:
-                raise damaged(path, "a key is empty")
-            if key in metadata:
-                raise damaged(path, f"the key {shown(key)} occurs twice")
-            metadata[key] = reader.value(key)
+        tensor_count, metadata = _start(reader)
         tensors = tuple(reader.tensor() for _ in range(tensor_count))
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):

@@ -1,4 +1,4 @@
-"""Whether a model's path and files are sound, and whether the installed engine knows what is in them.
+"""Whether a model's path and files are sound, and whether the engine would load them.
 
 A broken download can leave ranges of zeros behind a sound header. Only samples of the weights are read, so
 the time does not grow with the model, and a small gap can go unnoticed.
@@ -7,24 +7,24 @@ the time does not grow with the model, and a small gap can go unnoticed.
 import os
 import re
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import shells
+from ..engine_facts import Engine
 from ..errors import DoctorError
-from ..facts import System, Target
+from ..facts import Machine, System, Target
 from ..findings import Finding, Severity, finding, has_error
-from ..versions import at_least
-from ..wording import listed, shown
-from . import gguf
-from .gguf import Header
+from ..planning.subject import Subject
+from ..wording import listed
+from .gguf import Header, read_metadata
 from .gguf_model import Model, read_model
 from .network import Network, describe
 
 if TYPE_CHECKING:
-    from ..evidence.proof.model_support import Support
+    from .acceptance import Recipient
 
 _DRIVE = re.compile(r"([A-Za-z]):[\\/]?(.*)", re.DOTALL)
 _WSL_SHARE = re.compile(r"[\\/]{1,2}wsl(?:\$|\.localhost)[\\/][^\\/]+(.*)", re.DOTALL | re.IGNORECASE)
@@ -164,26 +164,11 @@ def _takes_no_disk(header: Header) -> bool:
     return blocks is not None and blocks * 512 < (header.data_start + header.file_bytes) // 2
 
 
-_NAME_KEYS = {
-    "architecture": "general.architecture",
-    "tokenizer": "tokenizer.ggml.model",
-    "pre-tokenizer": "tokenizer.ggml.pre",
-}
-_MOST_TYPES_ASKED = 64
-_COMPANIONS = {
-    "clip": (
-        "a multimodal projector",
-        "Name the language model; this file goes with it, as fit's and llama-server's --mmproj.",
-    ),
-    "adapter": ("a LoRA adapter", "Name the base model; this file goes with it, as lora_path or --lora."),
-    "imatrix": ("an importance matrix", "Name the model; this file is only for llama-quantize."),
-}
-
-
 @dataclass(frozen=True)
 class Examination:
     findings: tuple[Finding, ...]
-    network: Network | None = None  # None when the header is unsound, or unknown to the engine
+    network: Network | None = None  # None when the header is unsound, or the engine has refused the model
+    unchecked: str | None = None  # a sentence on what could still stop a model that has passed
 
 
 def check_file(path: Path) -> list[Finding]:
@@ -192,7 +177,47 @@ def check_file(path: Path) -> list[Finding]:
 
 
 def examine(path: Path, system: System | None, target: Target | None) -> Examination:
-    """Checks a GGUF file or a checkpoint. A fault in it is a finding, not an exception."""
+    """Checks a GGUF file or a checkpoint, and asks the target's engine. A fault is a finding."""
+    from ..engines.forks import installed_fork
+    from .acceptance import Recipient
+
+    if not (system and target and target.exists):
+        return _examine(path, system, Recipient())
+    machine = Machine(system, target=target)
+    engine = Recipient(version=target.engine_version, fork=installed_fork(machine), python=target.python)
+    return with_fixes(_examine(path, system, engine), Subject(machine, None))
+
+
+def examine_for(path: Path, subject: Subject, *, ask_engine: bool) -> Examination:
+    """The same for an engine that has been inspected. If it may not be asked, its release decides."""
+    engine = recipient_of(subject)
+    if ask_engine and subject.machine.target:
+        engine = replace(engine, python=subject.machine.target.python)
+    return with_fixes(_examine(path, subject.machine.system, engine), subject)
+
+
+def recipient_of(subject: Subject) -> "Recipient":
+    from .acceptance import Recipient
+
+    target, engine = subject.machine.target, subject.engine or Engine()
+    return Recipient(
+        version=target.engine_version if target and target.exists else None,
+        fork=engine.fork,
+        other_libraries=bool(engine.override or engine.foreign_libraries or engine.shadow),
+        allowed=subject.project.allowed_releases,
+    )
+
+
+def with_fixes(examined: Examination, subject: Subject) -> Examination:
+    """The same, with setup's commands aimed at the subject's environment."""
+    if not any(found.fix and found.fix.commands for found in examined.findings):
+        return examined
+    from ..evidence.setup_fixes import with_fix
+
+    return replace(examined, findings=tuple(with_fix(found, subject) for found in examined.findings))
+
+
+def _examine(path: Path, system: System | None, engine: "Recipient") -> Examination:
     from .checkpoint import block_findings, identify, is_checkpoint, read_checkpoint
 
     try:
@@ -203,7 +228,7 @@ def examine(path: Path, system: System | None, target: Target | None) -> Examina
             return Examination((kind, *block_findings(checkpoint)))
         if not os.path.isfile(path):
             return Examination((wrong_path(path, system),))
-        return _examine_model(read_model(path), system, target)
+        return _examine_model(_read(path), engine)
     except DoctorError as error:
         return Examination(error.findings)
     except OSError as error:
@@ -211,74 +236,33 @@ def examine(path: Path, system: System | None, target: Target | None) -> Examina
         return Examination((finding("input-unreadable", message),))
 
 
-def _examine_model(model: Model, system: System | None, target: Target | None) -> Examination:
-    if companion := _not_a_model(model):
-        return Examination((companion,))
-    findings, confirmed = [], False
-    if system and target and target.exists and target.engine_version:
-        from ..evidence.proof.model_support import ask_engine
+def _read(path: Path) -> Model:
+    from .needs import other_kind
 
-        names = {key: value for key in _NAME_KEYS.values() if (value := model.text(key))}
-        support = ask_engine(target.python, names, model.type_ids[-_MOST_TYPES_ASKED:])
-        findings += _engine_findings(model, support, system, target)
-        confirmed = not support.failure and not support.unknown_types
-    findings += _type_findings(model, engine_reads_them=confirmed)
+    try:
+        return read_model(path)
+    except DoctorError as error:
+        # Other programs' files need not keep llama.cpp's limits, such as that on a tensor's name.
+        if error.findings[0].code == "model-damaged" and (
+            other := other_kind(path.name, read_metadata(path))
+        ):
+            raise DoctorError(other) from None
+        raise
+
+
+def _examine_model(model: Model, engine: "Recipient") -> Examination:
+    from .acceptance import acceptance
+    from .needs import not_a_model
+
+    if companion := not_a_model(model):
+        return Examination((companion,))
+    findings, unchecked = acceptance(model, engine)
     if model.text("tokenizer.ggml.model") == "gpt2" and not model.text("tokenizer.ggml.pre"):
         findings.append(finding("model-tokenizer-outdated", f"{model.path.name} names no pre-tokenizer."))
-    if has_error(findings):
-        return Examination(tuple(findings))
-    network = describe(model)
-    return Examination((*download_findings(model), *findings), network)
-
-
-def _not_a_model(model: Model) -> Finding | None:
-    kind = _COMPANIONS.get(model.architecture) or _COMPANIONS.get(model.text("general.type") or "")
-    if kind is None and not model.weights:
-        kind = ("a header without tensors", "Name the model itself.")
-    if kind is None:
-        return None
-    return finding("model-load-failed", f"{model.path.name} is {kind[0]}, not a model.", remedy=kind[1])
-
-
-def _engine_findings(model: Model, support: "Support", system: System, target: Target) -> list[Finding]:
-    engine = f"llama-cpp-python {shown(target.engine_version)}"
-    unknown = [
-        f"quantization {gguf.name_of(type_id)}"
-        for type_id in support.unknown_types
-        if not gguf.is_removed(type_id)
-    ]
-    if support.unknown_name:
-        unknown.insert(0, f"{support.unknown_name} {shown(model.text(_NAME_KEYS[support.unknown_name]))}")
-    if unknown:
-        from ..planning.release import newest_known
-
-        newest = newest_known()
-        commands = []
-        if not at_least(target.engine_version or "", newest):
-            words = ["llama-doctor", "setup", "--python", target.python, "--engine-version", newest]
-            commands.append(shells.command(words, system.shell))
-        message = f"{engine} does not know the {' or the '.join(unknown)}."
-        return [finding("model-newer-than-runtime", message, commands=commands)]
-    if not support.failure:
-        return []
-    message = f"{engine} could not be asked whether it knows this model: {support.failure.rstrip('.')}."
-    remedy = "Run llama-doctor diagnose."
-    return [finding("engine-crashed", message, remedy=remedy, severity="warning")]
-
-
-def _type_findings(model: Model, *, engine_reads_them: bool) -> list[Finding]:
-    """What to say of tensor types that our table does not list."""
-    unlisted = [type_id for type_id in model.type_ids if type_id not in gguf.known_types()]
-    if not unlisted:
-        return []
-    if removed := ", ".join(gguf.name_of(type_id) for type_id in unlisted if gguf.is_removed(type_id)):
-        message = f"{model.path.name} is quantized as {removed}, which current engines no longer read."
-        return [finding("model-legacy-ggml", message, remedy="Download another quantization, such as Q4_0.")]
-    message = (
-        f"{model.path.name} has tensors of {gguf.name_of(unlisted[0])}, from a newer engine or "
-        "a fork. They were sized by their place in the file, so a cut at its very end would go unnoticed."
-    )
-    newer = finding("model-newer-than-runtime", message, severity="warning")
-    if engine_reads_them:
-        return [replace(newer, code="fit-estimated", severity="info", fix=None)]
-    return [newer]
+    if not has_error(findings):
+        network = describe(model)
+        return Examination((*download_findings(model), *findings), network, unchecked)
+    if engine.python is None and findings[0].code == "model-newer-than-runtime":
+        with suppress(DoctorError):  # Whoever plans for another machine wants its figures too.
+            return Examination(tuple(findings), describe(model), unchecked)
+    return Examination(tuple(findings))

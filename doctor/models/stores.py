@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -11,15 +11,18 @@ import msgspec
 
 from ..documents import with_home
 from ..engines.places import lm_studio_homes, read_as, read_text
-from ..errors import InputError, unreadable
-from ..findings import finding
+from ..errors import DoctorError, InputError, unreadable
+from ..findings import Finding, Fix, finding
 from ..wording import listed
 from .gguf_model import SHARD_NAME
 
 MAX_FOLDER_DEPTH = 4
 MAX_FOLDERS = 5000
 _COMPANION_NAME = re.compile(r"mmproj|imatrix", re.IGNORECASE)
-_OLLAMA_DEFAULTS = ("registry.ollama.ai/", "library/")
+_OLLAMA_DEFAULTS = ("registry.ollama.ai/", "ollama.com/", "library/")
+# Ollama 0.40 added the first, and may leave a tag's older version in the second. That, and the lists with an
+# entry for each runner, are from its pull request 16590 and from third parties' readers of its store.
+_OLLAMA_TREES = ("manifests-v2", "manifests")
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,14 @@ class _Layer(msgspec.Struct, rename="camel"):
     digest: str
 
 
+class _ForRunner(msgspec.Struct):
+    digest: str  # of a manifest in blobs/, which is there only if Ollama chose to pull it
+    runner: str = ""
+
+
 class _Manifest(msgspec.Struct):
-    layers: list[_Layer]
+    layers: list[_Layer] | None = None
+    manifests: list[_ForRunner] | None = None
 
 
 class _LmStudioSettings(msgspec.Struct, rename="camel"):
@@ -140,34 +149,57 @@ def _ollama_folders() -> list[Path]:
 
 
 def ollama_models(root: Path) -> list[StoredModel]:
-    """The models in an Ollama store. Each manifests/HOST/NAMESPACE/MODEL/TAG names files in blobs/."""
+    """The GGUF models in an Ollama store. Each TREE/HOST/NAMESPACE/MODEL/TAG names files in blobs/."""
     models = []
-    for name, path in _ollama_manifests(root):
-        manifest = _read_manifest(path) or _Manifest([])
-        blobs = {
-            layer.media_type: root / "blobs" / layer.digest.replace(":", "-")
-            for layer in manifest.layers
-            if re.fullmatch(r"sha256[:-][0-9a-f]{64}", layer.digest)
-        }
-        if weights := blobs.get("application/vnd.ollama.image.model"):
-            projector = blobs.get("application/vnd.ollama.image.projector")
-            models.append(StoredModel(name, weights, projector=projector))
+    for name, path in _ollama_manifests(root).items():
+        for layers in _variants(root, path):
+            blobs = {layer.media_type: _blob(root, layer.digest) for layer in layers}
+            if weights := blobs.get("application/vnd.ollama.image.model"):
+                projector = blobs.get("application/vnd.ollama.image.projector")
+                models.append(StoredModel(name, weights, projector=projector))
+                break
     return models
 
 
-def _ollama_manifests(root: Path) -> Iterator[tuple[str, Path]]:
-    for path in _matching(root, "manifests/*/*/*/*"):
-        yield ollama_name(f"{path.parent.relative_to(root / 'manifests').as_posix()}:{path.name}"), path
+def _variants(root: Path, path: Path) -> list[list[_Layer]]:
+    """The layers of each form of a tag that has been pulled. The one for llama.cpp is first."""
+    manifest = _read_manifest(path) or _Manifest()
+    entries = sorted(manifest.manifests or [], key=lambda entry: entry.runner != "llamacpp")
+    listed_blobs = filter(None, (_blob(root, entry.digest) for entry in entries))
+    manifests = [manifest, *map(_read_manifest, listed_blobs)]
+    return [each.layers for each in manifests if each and each.layers is not None]
 
 
-def unreadable_ollama_manifest(name: str) -> Path | None:
-    """The manifest of this name, if there is one and it cannot be read."""
+def _blob(root: Path, digest: str) -> Path | None:
+    if re.fullmatch(r"sha256[:-][0-9a-f]{64}", digest):
+        return root / "blobs" / digest.replace(":", "-")
+    return None
+
+
+def _ollama_manifests(root: Path) -> dict[str, Path]:
+    manifests: dict[str, Path] = {}
+    for tree in _OLLAMA_TREES:
+        for path in _matching(root / tree, "*/*/*/*"):
+            name = f"{path.parent.relative_to(root / tree).as_posix()}:{path.name}"
+            manifests.setdefault(ollama_name(name), path)
+    return manifests
+
+
+def _refuse_unusable_tag(name: str) -> None:
+    """Raises an error if Ollama has this name, though it was not among the GGUF models."""
     wanted = ollama_name(name.lower())
     for root in _ollama_folders():
-        for stored_name, path in _ollama_manifests(root):
-            if stored_name.lower() == wanted and _read_manifest(path) is None:
-                return path
-    return None
+        for stored_name, path in _ollama_manifests(root).items():
+            if stored_name.lower() != wanted:
+                continue
+            if not _variants(root, path):
+                raise unreadable(f"Ollama's record of {name} cannot be read as a manifest: {path}")
+            message = (
+                f"Ollama has {name}, but no GGUF file of it: it is for another runner, or for its cloud."
+            )
+            raise DoctorError(
+                finding("model-not-gguf", message, remedy="Download a GGUF edition of the model.")
+            )
 
 
 def ollama_name(name: str) -> str:
@@ -195,6 +227,7 @@ def _read_manifest(path: Path) -> _Manifest | None:
 
 
 _HUGGING_FACE_PREFIX = re.compile(r"^(?:https?:/+)?(?:hf\.co|huggingface\.co)/|^hf:/+")
+_FILE_ADDRESS = re.compile(r"([^/]+/[^/]+)/(?:resolve|blob)/main(/[^?]+)(?:\?.*)?")
 # What llama.cpp's -hf takes when no quantization is named (common/download.cpp).
 _USUAL_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
 _STORE_NAME = re.compile(r"\w[\w.+-]+(?:/[\w.+-]+)*(?::[\w.+-]+)?")
@@ -222,22 +255,39 @@ def locate_all(name: str | os.PathLike[str]) -> list[StoredModel]:
     stored = stored_models()
     if models := _by_name(text, stored):
         return models
-    repository = _HUGGING_FACE_PREFIX.sub("", text)
+    repository = _without_address(text)
     if _STORE_NAME.fullmatch(repository) and (parts := unfinished_downloads(repository.partition(":")[0])):
         message = f"{text} is not here whole: its repository has an unfinished download."
         remedy = "Let the download finish, or start it again."
-        raise InputError(
-            finding("model-incomplete", message, evidence=listed(list(map(str, parts))), remedy=remedy)
+        unfinished = finding(
+            "model-incomplete", message, evidence=listed(list(map(str, parts))), remedy=remedy
         )
-    if manifest := unreadable_ollama_manifest(text):
-        raise unreadable(f"Ollama's record of {text} cannot be read as a manifest: {manifest}")
+        if parts[0].suffix == ".incomplete" and (fix := _download_fix(text)):  # the others are LM Studio's
+            unfinished = replace(unfinished, fix=Fix(remedy, fix.commands))
+        raise InputError(unfinished)
+    _refuse_unusable_tag(text)
     if snapshot := hugging_face_snapshot(repository):
         return [StoredModel(text, snapshot)]  # no GGUF is there, and `examine` says what is
-    if any(model.path.name == text for model in stored):
-        raise _not_stored(text, stored)
-    if path.suffix.lower() == ".gguf" or not _STORE_NAME.fullmatch(text):
+    fix = _download_fix(text)
+    is_path = path.suffix.lower() == ".gguf" or not _STORE_NAME.fullmatch(text)
+    if is_path and not fix and not any(model.path.name == text for model in stored):
         return [StoredModel(str(path), path)]
-    raise _not_stored(text, stored)
+    raise InputError(_not_stored(text, stored, fix))
+
+
+def _without_address(text: str) -> str:
+    """The name within Hugging Face of what is given as its address there. Other text stays as it is."""
+    bare = _HUGGING_FACE_PREFIX.sub("", text)
+    if bare != text and (file := _FILE_ADDRESS.fullmatch(bare)):
+        return file[1] + file[2]
+    return bare
+
+
+def _download_fix(text: str) -> Fix | None:
+    from .download_fixes import download_fix
+
+    bare = _without_address(text)
+    return download_fix(bare, on_hugging_face=bare != text)
 
 
 def _first_shard(path: Path) -> Path:
@@ -249,7 +299,7 @@ def _first_shard(path: Path) -> Path:
 
 
 def _by_name(text: str, stored: list[StoredModel]) -> list[StoredModel]:
-    bare = _HUGGING_FACE_PREFIX.sub("", text).lower()
+    bare = _without_address(text).lower()
     exact = {bare, ollama_name(text.lower())}
     if named := [model for model in stored if model.name.lower() in exact]:
         return named[:1]  # two stores can hold the same file
@@ -269,16 +319,15 @@ def _quantized_as(quantization: str, models: list[StoredModel]) -> list[StoredMo
     return [model for model in models if word.search(model.name.removeprefix(model.repository))]
 
 
-def _not_stored(text: str, stored: list[StoredModel]) -> InputError:
+def _not_stored(text: str, stored: list[StoredModel], download: Fix | None) -> Finding:
     names = [model.name for model in stored]
     stem = text.partition(":")[0].lower()
     near = [name for name in names if stem in name.lower()] or get_close_matches(text, names)
-    return InputError(
-        finding(
-            "model-path-wrong",
-            f"{text} is no file here, and no GGUF model that Hugging Face, Ollama or LM Studio has stored.",
-            evidence=listed([f"Stored here: {name}" for name in near]),
-            remedy="Download it first, or give its path. This lists the stored models:",
-            commands=["llama-doctor fit"],
-        )
+    fix = download or Fix("Give the model's path. This lists the stored models:", ("llama-doctor fit",))
+    return finding(
+        "model-path-wrong",
+        f"{text} is no file here, and no GGUF model that Hugging Face, Ollama or LM Studio has stored.",
+        evidence=listed([f"Stored here: {name}" for name in near]),
+        remedy=fix.text,
+        commands=fix.commands,
     )

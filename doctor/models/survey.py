@@ -10,7 +10,7 @@ from ..engine_facts import Engine, engine_title
 from ..engines.site_packages import Layout
 from ..errors import DoctorError, InputError, usage_error
 from ..evidence.proof.caller import Caller
-from ..facts import Machine, System, Target
+from ..facts import Machine, Target
 from ..findings import (
     DEFAULT_POLICY,
     Finding,
@@ -29,7 +29,7 @@ from .fit import CacheType, Fit, FitRequest
 from .fitting import fit_network
 from .network import Network
 from .projector import Projector, projector_beside, read_projector
-from .soundness import Examination, examine
+from .soundness import Examination, examine, examine_for, recipient_of, with_fixes
 from .stores import StoredModel, locate
 
 MAX_DEVICES = 16  # llama_max_devices()
@@ -48,6 +48,7 @@ class FitOptions:
     margin: int | None = None
     policy: GpuPolicy = DEFAULT_POLICY
     mmproj: Path | bool = True  # True: the model's own, if it has one
+    ask_engine: bool = True  # False where arguments such as kv_overrides would change its answer
 
     def __post_init__(self) -> None:
         if min([self.margin or 0, *(self.vram or ())]) < 0 or len(self.vram or ()) > MAX_DEVICES:
@@ -75,6 +76,7 @@ class FitResult:
     machine: Machine
     engine_lacks_gpu: bool = False
     expected_speed: ExpectedSpeed | None = None
+    unchecked: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,24 +118,28 @@ def survey(
         raise usage_error("--machine describes the target itself, so --python does not apply.")
     if machine:
         subject = Subject(machine, installation, policy=options.policy)
-        return survey_of(subject, _examined(models, machine.system, None), options, live=False)
+        by_header = _examined(models, lambda path: examine_for(path, subject, ask_engine=False))
+        return survey_of(subject, by_header, options, live=False)
     host = live_host()
     system = probe_system(host)
     inspect: Callable[[Machine], Engine] = inspect_installation
-    asked: Target | None  # whether it knows the models
+    target: Target | None
+    may_ask = options.ask_engine
     if isinstance(python, Caller):
         target, inspect = python.target, python.engine
-        asked = target if python.is_like_a_new_one else None
+        may_ask = may_ask and python.is_like_a_new_one
     else:
-        target = asked = users_python(host, python)
+        target = users_python(host, python)
+    asked = target if may_ask else None
     with ThreadPoolExecutor(max_workers=1) as pool:  # both mostly wait for child processes
-        examined = pool.submit(_examined, models, system, asked)
+        examining = pool.submit(_examined, models, lambda path: examine(path, system, asked))
         if options.vram is None:
             machine = probe_machine(host, target, build_tools=False)
         else:
             machine = Machine(system, resources=probe_resources(host), target=target)
         subject = Subject(machine, inspect(machine), policy=options.policy)
-        return survey_of(subject, examined.result(), options, live=True)
+        examined = {model: with_fixes(one, subject) for model, one in examining.result().items()}
+    return survey_of(subject, examined, options, live=True)
 
 
 def survey_of(
@@ -146,12 +152,10 @@ def survey_of(
 
 
 def _examined(
-    models: Sequence[StoredModel], system: System, target: Target | None
+    models: Sequence[StoredModel], check: Callable[[Path], Examination]
 ) -> dict[StoredModel, Examination]:
     with ThreadPoolExecutor(max_workers=4) as pool:
-        return dict(
-            zip(models, pool.map(lambda model: examine(model.path, system, target), models), strict=True)
-        )
+        return dict(zip(models, pool.map(check, (model.path for model in models)), strict=True))
 
 
 def engine_use(subject: Subject, *, live: bool) -> EngineUse:
@@ -175,7 +179,7 @@ def fit_model(model: StoredModel, seen: Survey, options: FitOptions) -> FitResul
     request = options.request(machine)
     if examined.network is None:
         return FitResult(model=model, fit=None, findings=examined.findings, machine=machine)
-    projector = _projector_of(model, examined.network.width, choice=options.mmproj)
+    projector, faults = _judged_projector(model, examined.network.width, seen.subject, options)
     fit, notes = fit_network(examined.network, seen.capacity, request, machine.system.arch, projector)
     unusable = _unusable_gpu(seen, options)
     is_short = fit.n_gpu_layers < fit.layers_total or fit.n_ctx < (options.ctx or fit.n_ctx_train)
@@ -184,7 +188,7 @@ def fit_model(model: StoredModel, seen: Survey, options: FitOptions) -> FitResul
         taken = memory_taken(machine)
     if fit.n_gpu_layers == fit.layers_total:
         taken = [found.at("info") for found in taken]
-    findings = (*examined.findings, *unusable, *taken, *notes)
+    findings = (*examined.findings, *faults, *unusable, *taken, *notes)
     return FitResult(
         model=model,
         fit=replace(fit, embedding=examined.network.embeds, findings=tuple(by_severity(findings))),
@@ -192,7 +196,29 @@ def fit_model(model: StoredModel, seen: Survey, options: FitOptions) -> FitResul
         machine=machine,
         engine_lacks_gpu=bool(unusable),
         expected_speed=expected_of_fit(examined.network, fit, request, machine),
+        unchecked=examined.unchecked,
     )
+
+
+def _judged_projector(
+    model: StoredModel, width: int, subject: Subject, options: FitOptions
+) -> tuple[Projector | None, list[Finding]]:
+    """The projector to count, and its faults. One that only lies beside the model is no reason to fail."""
+    from ..evidence.setup_fixes import with_fix
+    from .acceptance import projector_acceptance
+
+    projector = _projector_of(model, width, choice=options.mmproj)
+    if projector is None:
+        return None, []
+    mismatch = projector.mismatch(Path(model.name).name, width)
+    if mismatch:
+        faults = [mismatch]
+    else:
+        unknown = projector_acceptance(projector.path.name, projector.kinds, recipient_of(subject))
+        faults = [with_fix(found, subject) for found in unknown]
+    if isinstance(options.mmproj, Path):
+        return projector, faults
+    return None if mismatch else projector, [found.at_most_warning() for found in faults]
 
 
 def _projector_of(model: StoredModel, width: int, *, choice: Path | bool) -> Projector | None:

@@ -320,21 +320,35 @@ def projector(output_width):
     return Design("clip", {f"vision.{name}": value for name, value in keys.items()}, tensors, 0)
 
 
+def small_mixture(*, as_in_2023=False):
+    """With `as_in_2023`, each expert has tensors of its own, as in the first conversions of Mixtral."""
+    experts = _experts(256, 512, 8)
+    if as_in_2023:
+        experts = {"ffn_gate_inp": experts["ffn_gate_inp"]}
+        for expert in range(8):
+            experts |= _feed_forward(256, 512, f".{expert}")
+    keys = {"expert_count": 8, "expert_used_count": 2}
+    return _transformer("llama", (4, 256, 512, 1024), (4, 2, 64), 512, _NO_DENSE | experts, keys, "F16")
+
+
 def write_small_mixture(path):
     """A mixture of experts with random weights, which the engine can really run."""
-    more, keys = _NO_DENSE | _experts(256, 512, 8), {"expert_count": 8, "expert_used_count": 2}
-    design = _transformer("llama", (4, 256, 512, 1024), (4, 2, 64), 512, more, keys, "F16")
-    return _with_random_weights(path, design)
+    return with_random_weights(path, small_mixture())
+
+
+def small_dense(architecture="llama"):
+    """In F16, for `with_random_weights`."""
+    return _transformer(architecture, (2, 256, 512, 2048), (4, 2, 64), 512, kind="F16")
 
 
 def write_small_windowed(path):
     """Like Gemma 3, most of its layers attend only to a sliding window. The engine can really run it."""
     more, keys = _norms(256, *_GEMMA_NORMS) | _head_norms(64), {"attention.sliding_window": 64}
     design = _transformer("gemma3", (6, 256, 512, 4096), (4, 2, 64), 512, more, keys, "F16", tied=True)
-    return _with_random_weights(path, design)
+    return with_random_weights(path, design)
 
 
-def _with_random_weights(path, design):
+def with_random_weights(path, design):
     generator = numpy.random.default_rng(0)
     for tensor in gguf.GGUFReader(write_gguf(path, design, loadable=True), "r+").tensors:
         shape = tensor.data.shape
