@@ -1,4 +1,4 @@
-"""Whether an engine would load a model, judged by its header. tests/real/test_model_cures.py asks real ones."""
+"""Whether an engine would load a model. tests/real/test_model_cures.py asks real engines."""
 
 from dataclasses import replace
 

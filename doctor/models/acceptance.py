@@ -142,16 +142,18 @@ def _by_table(model: Model, names: list[Name], engine: Recipient) -> list[Findin
 
 
 def _too_old(model: Model, lacking: list[Name], names: list[Name], engine: Recipient) -> Finding | None:
-    if removed := [name for name in lacking if was_removed(name)]:
-        message = f"{model.path.name} has {_titles(removed)}, which current engines no longer read."
+    removed = [name for name in lacking if was_removed(name) or _is_removed_type(name)]
+    if not removed:
+        return None
+    message = f"{model.path.name} has {_titles(removed)}, which current engines no longer read."
+    if any(map(was_removed, removed)):
         return engine.advice(names).about_model(message)
-    # ggml had dropped these types before the first release in our table, or added them between two.
-    if removed := [
-        name for name in lacking if name.kind == "tensor-type" and gguf.is_removed(int(name.text))
-    ]:
-        message = f"{model.path.name} has {_titles(removed)}, which current engines no longer read."
-        return finding("model-legacy-ggml", message, remedy="Download another quantization, such as Q4_0.")
-    return None
+    return finding("model-legacy-ggml", message, remedy="Download another quantization, such as Q4_0.")
+
+
+def _is_removed_type(name: Name) -> bool:
+    """Some of ggml's types went before the first release in our table, or came and went between two."""
+    return name.kind == "tensor-type" and gguf.is_removed(int(name.text))
 
 
 def _unsized(model: Model) -> list[Finding]:

@@ -3,6 +3,10 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+
+import msgspec
 
 from ..errors import DoctorError, InputError
 from ..findings import Finding, finding
@@ -10,7 +14,6 @@ from ..planning.model_releases import SPLIT_EXPERTS, Name, releases_knowing
 from ..recipe_schema import NameKind
 from .gguf import Value
 from .gguf_model import Model, read_model
-from .network import rules
 
 NAME_KEYS: dict[NameKind, str] = {
     "architecture": "general.architecture",
@@ -31,15 +34,32 @@ _COMPANIONS = {
 }
 
 
+class HeaderFacts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    source: str
+    with_pre_tokenizer: frozenset[str]
+    had_split_experts: frozenset[str]
+    image_models: frozenset[str]
+    image_tensors: str
+    projector_outputs: dict[str, tuple[str, int]]
+
+
+@cache
+def header_facts() -> HeaderFacts:
+    text = files(__package__).joinpath("header_facts.toml").read_bytes()
+    return msgspec.toml.decode(text, type=HeaderFacts)
+
+
 def names_in(model: Model) -> list[Name]:
     names = [Name(kind, text) for kind, key in NAME_KEYS.items() if (text := model.text(key))]
     pre_tokenizer = model.text(NAME_KEYS["pre-tokenizer"])
-    is_read = model.text(NAME_KEYS["tokenizer"]) in rules().with_pre_tokenizer
+    is_read = model.text(NAME_KEYS["tokenizer"]) in header_facts().with_pre_tokenizer
     if pre_tokenizer == "default" or not is_read:
         names = [name for name in names if name.kind != "pre-tokenizer"]
     names += [Name("tensor-type", str(type_id)) for type_id in model.type_ids]
     # Newer architectures number other tensors in the same way, so the name alone does not tell.
-    if model.architecture in rules().had_split_experts and any(map(_ONE_EXPERT.fullmatch, model.weights)):
+    if model.architecture in header_facts().had_split_experts and any(
+        map(_ONE_EXPERT.fullmatch, model.weights)
+    ):
         names.append(SPLIT_EXPERTS)
     return names
 
@@ -68,7 +88,7 @@ def other_kind(file_name: str, metadata: Mapping[str, Value]) -> Finding | None:
     """The finding for a GGUF file whose metadata says that it is something other than a language model."""
     architecture = metadata.get("general.architecture")
     kind = _COMPANIONS.get(str(architecture)) or _COMPANIONS.get(str(metadata.get("general.type")))
-    if architecture in rules().image_models and not releases_knowing(
+    if architecture in header_facts().image_models and not releases_knowing(
         [Name("architecture", str(architecture))]
     ):
         kind = _IMAGE_MODEL
@@ -84,7 +104,7 @@ def not_a_model(model: Model) -> Finding | None:
         return _is_not(name, f"{what} without tensors", "Name the model itself, which holds the weights too.")
     # stable-diffusion.cpp writes no architecture, and new ones appear faster than our list grows.
     has_layers = f"{model.architecture}.block_count" in model.metadata
-    if not has_layers and any(re.match(rules().image_tensors, tensor) for tensor in model.weights):
+    if not has_layers and any(re.match(header_facts().image_tensors, tensor) for tensor in model.weights):
         return _is_not(name, *_IMAGE_MODEL)
     return None
 

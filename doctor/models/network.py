@@ -50,11 +50,6 @@ class Rules(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     measured: frozenset[str]
     no_cache: frozenset[str]
     diffusion: frozenset[str]
-    with_pre_tokenizer: frozenset[str]
-    had_split_experts: frozenset[str]
-    image_models: frozenset[str]
-    image_tensors: str
-    projector_outputs: dict[str, tuple[str, int]]
     repacked: dict[str, frozenset[str]]
     since: Since
     windows: dict[str, Window]

@@ -78,7 +78,9 @@ def describe_projector(model: Model) -> Projector:
 
 def _width_by_tensor(model: Model, kind: str) -> int:
     """The output width as the engine finds it, or 0 for a type whose last tensor we do not know."""
-    name, dimension = rules().projector_outputs.get(kind or "mlp", ("", 0))
+    from .needs import header_facts
+
+    name, dimension = header_facts().projector_outputs.get(kind or "mlp", ("", 0))
     weight = model.weights.get(name)
     return weight.shape[dimension] if weight and dimension < len(weight.shape) else 0
 

@@ -200,8 +200,10 @@ def recipient_of(subject: Subject) -> "Recipient":
     from .acceptance import Recipient
 
     target, engine = subject.machine.target, subject.engine or Engine()
+    if target is None or not target.exists:
+        return Recipient()
     return Recipient(
-        version=target.engine_version if target and target.exists else None,
+        version=target.engine_version,
         fork=engine.fork,
         other_libraries=bool(engine.override or engine.foreign_libraries or engine.shadow),
         allowed=subject.project.allowed_releases,

@@ -218,7 +218,10 @@ def _judged_projector(
         faults = [with_fix(found, subject) for found in unknown]
     if isinstance(options.mmproj, Path):
         return projector, faults
-    return None if mismatch else projector, [found.at_most_warning() for found in faults]
+    warnings = [found.at_most_warning() for found in faults]
+    if mismatch:
+        return None, warnings
+    return projector, warnings
 
 
 def _projector_of(model: StoredModel, width: int, *, choice: Path | bool) -> Projector | None:

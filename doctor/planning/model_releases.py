@@ -207,7 +207,9 @@ def _for_fork(names: Collection[Name], fork: Fork) -> ReleaseAdvice:
 
 def release_named_by(fix: Fix | None) -> str | None:
     """The release that a fix from `release_advice` installs."""
-    for command in fix.commands if fix else ():
+    if fix is None:
+        return None
+    for command in fix.commands:
         if command.startswith("llama-doctor setup ") and "--engine-version " in command:
             return command.partition("--engine-version ")[2].split()[0]
     return None

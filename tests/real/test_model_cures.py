@@ -25,6 +25,13 @@ pytestmark = pytest.mark.long
 SCRIPT = (
     "import llama_cpp; llama_cpp.Llama('model.gguf', n_ctx=64, n_threads=1, n_threads_batch=1).eval([1, 5])"
 )
+VISION_SCRIPT = """
+from llama_cpp import Llama, mtmd_cpp
+llama = Llama('model.gguf', n_ctx=64)
+parameters = mtmd_cpp.mtmd_context_params_default()
+parameters.use_gpu = parameters.warmup = False
+assert mtmd_cpp.mtmd_init_from_file(b'mmproj.gguf', llama.model, parameters)
+"""
 DENSE = models.small_dense()
 
 
@@ -40,8 +47,8 @@ def release_16(doctor, venv):
     return venv.python
 
 
-def run_script(doctor, python):
-    command = [python, "-c", SCRIPT]
+def run_script(doctor, python, script=SCRIPT):
+    command = [python, "-c", script]
     return subprocess.run(command, cwd=doctor.cwd, env=doctor.environment, capture_output=True, text=True)
 
 
@@ -117,6 +124,18 @@ def test_tensors_that_the_engine_refuses(doctor, python, path, design, code, wor
     assert (found["code"], words in found["evidence"][0], found["fix"]["commands"]) == (code, True, [])
     models.with_random_weights(path, DENSE)
     assert_cured(doctor, python)
+
+
+def test_another_models_projector(doctor, python, path):
+    models.with_random_weights(path, DENSE)
+    projector = models.with_random_weights(path.with_name("mmproj.gguf"), models.small_projector(512))
+    assert "mismatch between text model" in run_script(doctor, python, VISION_SCRIPT).stderr
+    fit = ("fit", path, "--mmproj", projector, "--python", python)
+    assert doctor(*fit).summary == (1, None, "projector-mismatch")
+    assert "projector-mismatch" in doctor("diagnose", "--model", path, "--python", python).codes
+    models.with_random_weights(projector, models.small_projector(256))
+    assert run_script(doctor, python, VISION_SCRIPT).returncode == 0
+    assert doctor(*fit).summary == (0, None, None)
 
 
 @pytest.mark.parametrize("design", models.REAL_SHAPES)

@@ -320,6 +320,21 @@ def projector(output_width):
     return Design("clip", {f"vision.{name}": value for name, value in keys.items()}, tensors, 0)
 
 
+def small_projector(output_width):
+    """One of Gemma 3's kind, for `with_random_weights`, which the engine can really open."""
+    keys = {"image_size": 64, "patch_size": 16, "embedding_length": 32, "feed_forward_length": 64}
+    keys |= {"attention.head_count": 1, "block_count": 1, "projection_dim": output_width}
+    keys |= {"attention.layer_norm_epsilon": 1e-6, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    block = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_out"), (32, 32)) | _norms(32, "ln1", "ln2")
+    block |= {"ffn_up": (32, 64), "ffn_down": (64, 32)}
+    shapes = {f"v.blk.0.{name}": shape for name, shape in block.items()}
+    shapes |= {"v.patch_embd": (16, 16, 3, 32), "v.position_embd": (32, 16), "mm.soft_emb_norm": (32,)}
+    shapes["mm.input_projection"] = (output_width, 32)
+    tensors = {f"{name}.weight": (shape, "F32") for name, shape in shapes.items()}
+    own = {f"vision.{name}": value for name, value in keys.items()}
+    return Design("clip", own | {"projector_type": "gemma3", "has_vision_encoder": True}, tensors, 0)
+
+
 def small_mixture(*, as_in_2023=False):
     """With `as_in_2023`, each expert has tensors of its own, as in the first conversions of Mixtral."""
     experts = _experts(256, 512, 8)
