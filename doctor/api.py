@@ -232,6 +232,7 @@ def load(
         vram=api_arguments.vram(vram),
         margin=api_arguments.size(margin, "margin"),
         policy=policy.not_required(),
+        ask_engine=not overrides.get("kv_overrides"),
     )
     cpu_arguments = workflow.asks_for_cpu(overrides, options.vram)
     if cpu_arguments and policy.required:

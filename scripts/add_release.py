@@ -98,7 +98,7 @@ def add_release(version: str, file: Path, workspace: Workspace) -> int:
             unpack_source(fetch_source(previous, workspace), folder / "previous")
             changes = changed_options(folder / "new", folder / "previous") or ["none changed"]
             print(f"CMake options since {previous}:", *changes, sep="\n  ")
-    print("Next, run python -m scripts.refresh_archives, and pytest -m build.")
+    print("Next, run python -m scripts.refresh_archives and scripts.release_names, and pytest -m build.")
     return 0
 
 

@@ -15,7 +15,7 @@ from ..engine_facts import Engine, Neighbour
 from ..engines.requirements import absent_requirements
 from ..engines.shared_runtimes import neighbours_of
 from ..engines.site_packages import Layout
-from ..errors import InputError
+from ..errors import DoctorError
 from ..evidence.proof.generation import ProofJob
 from ..evidence.proof.judgement import Expectation, Verification
 from ..facts import ENGINE
@@ -203,17 +203,16 @@ def check_model(inquiry: Inquiry, chain: Chain) -> Link | None:
 
 
 def _model_findings(name: Path, inquiry: Inquiry, *, engine_works: bool) -> list[Finding]:
-    from ..models.soundness import examine
+    from ..models.soundness import examine_for
     from ..models.stores import locate
     from ..models.survey import FitOptions, fit_model, survey_of
 
     try:
         model = locate(name)
-    except InputError as error:
+    except DoctorError as error:
         return list(error.findings)
     subject = inquiry.subject
-    python_to_ask = subject.machine.target if inquiry.may_ask_engine and engine_works else None
-    examined = examine(model.path, subject.machine.system, python_to_ask)
+    examined = examine_for(model.path, subject, ask_engine=inquiry.may_ask_engine and engine_works)
     if has_error(examined.findings) or not engine_works:
         return list(examined.findings)
     options = FitOptions(policy=subject.policy.not_required())
@@ -223,6 +222,8 @@ def _model_findings(name: Path, inquiry: Inquiry, *, engine_works: bool) -> list
     findings = [
         found for found in result.findings if not (found.has("about-hardware") or found.has("wrong-build"))
     ]
+    if examined.unchecked:
+        findings.append(Finding("model-unchecked", "info", examined.unchecked))
     if any(found.code == "context-limited" for found in findings):
         # There is room for more. The limit is that of fit's default, and says nothing of the application.
         return [found for found in findings if found.code != "context-limited"]

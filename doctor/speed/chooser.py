@@ -19,7 +19,7 @@ from ..machine.interpreter import probe_target
 from ..machine.observing import probe_machine
 from ..machine.seam import Host, Recorder
 from ..models.devices import Capacity
-from ..models.soundness import examine
+from ..models.soundness import examine_for
 from ..models.stores import StoredModel
 from ..models.survey import FitOptions, SurveyedModel, survey_of
 from ..planning.subject import Subject
@@ -94,10 +94,10 @@ class Chooser:
         cores = min(machine.resources.cores_usable, call.cores or machine.resources.cores_usable)
         machine = replace(machine, resources=replace(machine.resources, cores_usable=cores))
         model = StoredModel(call.path, Path(call.path))
-        examined = examine(model.path, machine.system, None)
+        subject = Subject(machine, engine, self._policy)
+        examined = examine_for(model.path, subject, ask_engine=False)
         if examined.network is None or has_error(examined.findings):
             raise DoctorError(*by_severity(examined.findings))
-        subject = Subject(machine, engine, self._policy)
         seen = survey_of(subject, {model: examined}, FitOptions(policy=self._policy), live=True)
         seen = replace(seen, capacity=self._unclaimed(seen.capacity, call))
         return SurveyedModel(model, examined.network, seen)

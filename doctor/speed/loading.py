@@ -101,7 +101,7 @@ def fitted_settings(
         capacity=capacity,
         machine=subject.machine,
         context=context,
-        projector=_projector(overrides),
+        projector=_projector(found, overrides),
         context_on_host=on_host,
         full_windows=overrides.get("swa_full", True),
     )
@@ -140,10 +140,13 @@ def _context_on_host(overrides: dict[str, Any], layers_total: int) -> bool:
     )
 
 
-def _projector(overrides: dict[str, Any]) -> Projector | None:
+def _projector(found: SurveyedModel, overrides: dict[str, Any]) -> Projector | None:
     """The projector whose file the chat handler names. Llama() loads one in no other way."""
     path = getattr(overrides.get("chat_handler"), "clip_model_path", None)
-    return read_projector(Path(path)) if path else None
+    projector = read_projector(Path(path)) if path else None
+    if projector and (mismatch := projector.mismatch(found.model.path.name, found.network.width)):
+        raise DoctorError(mismatch)
+    return projector
 
 
 def _as_choice(overrides: dict[str, Any]) -> dict[str, Any]:
