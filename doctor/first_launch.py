@@ -27,6 +27,7 @@ from .findings import OFFLOADED, Finding, Fix, GpuPolicy, by_severity, finding, 
 from .launch_record import LaunchRecord, private_packages, read_launch, use_private_packages, write_launch
 from .machine.observing import live_host, probe_machine
 from .machine.system import probe_system
+from .models.needs import model_names
 from .models.soundness import check_file, examine
 from .models.stores import locate
 from .planning.drivers import software_device_environment
@@ -223,8 +224,12 @@ class _Launch:
         return None
 
     def _install(self, caller: Caller, releases: str, request: SetupRequest) -> Report:
+        names = model_names(self.wishes.model) if self.wishes.model else []
         options = SetupOptions(
-            python=sys.executable, releases=releases, private_place=self._private_place(caller)
+            python=sys.executable,
+            releases=releases,
+            model_names=tuple(names),
+            private_place=self._private_place(caller),
         )
         # An installer has removed the engine, and the cache may still hold all that it was made from.
         if caller.package is None and (version := self._earlier_release(releases)):

@@ -2,13 +2,16 @@
 
 import os
 import pty
+import re
 import shlex
 import shutil
 from dataclasses import replace
 
 import pytest
+from llama_doctor.engine_facts import Binary, Engine
 
-from .support import models, packages
+from .support import machines, models, packages
+from .test_diagnose import WINDOWS_PYTHON
 
 READY_MADE = ("setup", "--no-compile", "--backend", "cuda")
 
@@ -171,3 +174,23 @@ def test_a_release_newer_than_the_tables_is_taken_once_its_wheel_is_listed(serve
     assert served("plan").json["plan"]["engine_version"] == "0.3.38"
     publish("0.3.99")
     assert served("plan").json["plan"]["engine_version"] == "0.3.99"
+
+
+@pytest.mark.slow
+def test_diagnose_names_another_release_only_where_the_installed_one_is_a_dead_end(doctor, tmp_path):
+    def diagnosed(version):
+        target = replace(WINDOWS_PYTHON, packages={"llama-cpp-python": version})
+        machine = machines.machine(
+            system=machines.WINDOWS, compilers=(), nvidia=machines.nvidia("8.9"), target=target
+        )
+        engine = Engine(
+            package="llama_cpp",
+            library_dir="lib",
+            binary=Binary(os="windows", arch="x86_64", backends=("cpu",)),
+        )
+        result = doctor("diagnose", "--machine", machines.write_profile(tmp_path / "m.json", machine, engine))
+        assert result.cause == "cpu-only-build"
+        return result
+
+    assert "--engine-version 0.3.22" in diagnosed("0.3.16").faults[0]["fix"]["commands"][-1]
+    assert not re.search(r"0\.3\.(?!32)\d", diagnosed("0.3.32").stdout)

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -27,6 +27,9 @@ from . import options
 from .detect_command import describe_target
 from .running import StderrProgress, reporting
 from .targets import chosen_python, may_ask
+
+if TYPE_CHECKING:
+    from ..planning.model_releases import Name
 
 # A download of 300 MB, or any compile. Before that long a wait, the plan names a quicker engine.
 _LONG_WAIT_S = 40
@@ -246,6 +249,15 @@ def github_env_lines(proposal: Proposal) -> list[str]:
     return [f"{name}={value}" for name, value in build_variables(proposal.plan).items()]
 
 
+def names_of(model: str | None) -> "tuple[Name, ...]":
+    """What a release must know in order to load the model of --model."""
+    if model is None:
+        return ()
+    from ..models.needs import model_names
+
+    return tuple(model_names(model))
+
+
 def plan(
     *,
     backend: options.BackendChoice = "auto",
@@ -322,15 +334,17 @@ def plan(
         outcome.findings += syncing.unreadable_notes(project)
         prefix = facts.target.prefix if facts.target and not machine else None
         workspace = Workspace(Cache.default(), StderrProgress(), offline, prefix)
+        names = names_of(model)
 
         def proposed(wanted: SetupRequest) -> Proposal:
             if machine:
-                return planning.propose_for_profile(facts, wanted, workspace)
+                return planning.propose_for_profile(facts, wanted, workspace, names)
             return planning.propose(
                 facts,
                 wanted,
                 workspace,
                 allowed_releases=str(project.releases),
+                model_names=names,
                 for_other_cpu=for_profile is not None,
                 may_ask_host=False,
             )

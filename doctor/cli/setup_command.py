@@ -60,6 +60,7 @@ def setup(
     with reporting("setup", json=json, junit=junit) as outcome:
         from ..machine.profiles import load_profile
         from ..setup.steps import run_setup
+        from .plan_command import names_of
         from .setup_report import AtTerminal
 
         chosen = None if backend == "auto" else backend
@@ -97,16 +98,31 @@ def setup(
                 timeout_s=timeout,
                 pin=pin or bool(pin_file),
                 pin_file=pin_file,
+                model_names=names_of(model),
             )
             events = progress == "json"
             shown = EventProgress(write_event) if events else StderrProgress()
             run_setup(request, how, state, AtTerminal(yes=yes, quiet=events), shown)
             finished = not has_error(state.notes)
+            if model and state.installed:
+                state.notes += _engines_answer(model, state)
         except DoctorError as error:
             error.findings = tuple(map(_then_setup_again, error.findings))
             raise
         finally:
             _describe(state, outcome, finished=finished, dry_run=dry_run)
+
+
+def _engines_answer(model: str, state: SetupState) -> list[Finding]:
+    """What the engine that is now installed says of the model. Our table only knows its names."""
+    from ..engines.target_choice import observe
+    from ..models.soundness import examine
+    from ..models.stores import locate
+
+    assert state.proposal is not None
+    assert state.proposal.machine.target is not None
+    machine = observe(state.proposal.machine.target.python, build_tools=False)
+    return list(examine(locate(model).path, machine.system, machine.target).findings)
 
 
 def _then_setup_again(found: Finding) -> Finding:

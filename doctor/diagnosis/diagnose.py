@@ -12,7 +12,7 @@ from ..engines.target_choice import users_python
 from ..evidence.proof.generation import Child, Observation, ProofJob, started_generation
 from ..evidence.proof.judgement import Expectation, Proof, judge
 from ..evidence.proof.proving import generating, job_for, observe_engine
-from ..evidence.setup_fixes import rebuild_obstacles, setup_request_for, with_fix
+from ..evidence.setup_fixes import foresee_rebuild, setup_request_for, with_fix
 from ..findings import DEFAULT_POLICY, Finding, GpuPolicy, Verdict
 from ..machine.observing import (
     host_asking_drivers,
@@ -37,6 +37,7 @@ from .head_start import HeadStart, head_start
 
 if TYPE_CHECKING:
     from ..evidence.proof.caller import Caller
+    from ..planning.shortcuts import Shortcut
 
 # Most proofs end sooner than this, and need no word about waiting.
 _QUIET_S = 2
@@ -124,13 +125,15 @@ def conclude(
     """
     links = folded(chain.links)
     causes = findings_of(links)
+    way_out = None
     if request := _first_request(causes, subject):
         if host:
             subject = _observe_build_tools(host, subject)
         reported = {found.code for found in causes}
-        obstacles = [found for found in rebuild_obstacles(request, subject) if found.code not in reported]
-        links.append(Link("Rebuild", obstacles))
-    return Diagnosis(chain.verdict, tuple(_with_fixes(link, subject) for link in links), subject, proof, log)
+        obstacles, way_out = foresee_rebuild(request, subject)
+        links.append(Link("Rebuild", [found for found in obstacles if found.code not in reported]))
+    with_fixes = tuple(_with_fixes(link, subject, way_out) for link in links)
+    return Diagnosis(chain.verdict, with_fixes, subject, proof, log)
 
 
 def _first_request(findings: list[Finding], subject: Subject) -> SetupRequest | None:
@@ -140,10 +143,10 @@ def _first_request(findings: list[Finding], subject: Subject) -> SetupRequest | 
     return None
 
 
-def _with_fixes(link: Link, subject: Subject) -> Link:
+def _with_fixes(link: Link, subject: Subject, way_out: "Shortcut | None") -> Link:
     if link.name == "Log":  # these have fixes that take the log's details into account
         return link
-    return replace(link, findings=[with_fix(found, subject) for found in link.findings])
+    return replace(link, findings=[with_fix(found, subject, way_out) for found in link.findings])
 
 
 def _observe_python(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import shells
 from ..engine_facts import Engine
@@ -14,13 +15,17 @@ from ..planning.release import is_allowed, kept_release, newest_allowed
 from ..planning.subject import Subject
 from ..planning.windows import missing_runtime_dlls
 
+if TYPE_CHECKING:
+    from ..planning.shortcuts import Shortcut
+
 _SETUP = "llama-doctor setup "
 
 
-def with_fix(found: Finding, subject: Subject) -> Finding:
+def with_fix(found: Finding, subject: Subject, way_out: "Shortcut | None" = None) -> Finding:
     """The finding, with the way to get a better build of this engine if that would fix it.
 
     That is a setup command for the binding, a download for a fork, and another program's own advice.
+    `way_out` is from `foresee_rebuild`.
     """
     engine, target = subject.engine, subject.machine.target
     if not found.has("fixed-by-setup"):
@@ -37,6 +42,12 @@ def with_fix(found: Finding, subject: Subject) -> Finding:
     request = setup_request_for(found, subject)
     if request is None or found.fix is None:
         return found
+    others = [other for other in found.fix.commands if not other.startswith(_SETUP)]
+    if way_out and not request.engine_version:  # which a model has chosen
+        text = (
+            f"The release that setup would take can be neither fetched nor compiled here. {way_out.sentence}"
+        )
+        return replace(found, fix=Fix(text, (*others, way_out.command)))
     choices = replace(request, policy=request.policy.not_required()).words()
     words = ["llama-doctor", "setup", *_target_flags(target, subject.machine), *choices]
     text, allowed = found.fix.text, subject.project.allowed_releases
@@ -46,7 +57,6 @@ def with_fix(found: Finding, subject: Subject) -> Finding:
     elif subject.project.needs_pin or (found.code == "install-replaced" and subject.machine.project_pin):
         words.append("--pin")
     command = shells.command(words, subject.machine.system.shell)
-    others = [other for other in found.fix.commands if not other.startswith(_SETUP)]
     return replace(found, fix=Fix(text, (*others, command)))
 
 
@@ -140,26 +150,44 @@ def _earlier_wheelhouse(subject: Subject) -> str | None:
     return None
 
 
-def rebuild_obstacles(request: SetupRequest, subject: Subject) -> Iterator[Finding]:
-    """What would stop the request. The subject's machine must have its compilers and toolkits filled in."""
-    from ..planning.plan_order import ordered_plans
+class Rebuild(NamedTuple):
+    """What a request of setup would meet."""
 
-    machine = subject.machine
+    obstacles: list[Finding]
+    way_out: "Shortcut | None" = None  # if the release that setup would keep cannot be had at all
+
+
+def foresee_rebuild(request: SetupRequest, subject: Subject) -> Rebuild:
+    """The subject's machine must have its compilers and toolkits filled in."""
+    from ..planning.plan_order import is_ready_made, ordered_plans
+    from ..planning.shortcuts import way_out, with_ways_around
+
+    machine, target = subject.machine, subject.machine.target
     if request.wheelhouse:
-        return
+        return Rebuild([])
+    is_forced = bool(target and target.externally_managed and installs_in_place(machine))
+    as_printed = replace(request, break_system_packages=is_forced)
     try:
         allowed = subject.project.allowed_releases
         release = kept_release(machine, request, allowed) or newest_allowed([], allowed)
-        as_printed = replace(request, break_system_packages=installs_in_place(machine))
-        plan = ordered_plans(Context(machine, as_printed, release, allowed_releases=allowed))[0]
+        context = Context(machine, as_printed, release, allowed_releases=allowed)
+        plan = ordered_plans(context)[0]
     except DoctorError as error:
-        yield error.findings[0].at("warning")
-        return
-    for note in plan.findings:
-        if note.severity != "info" and note != plan.proof_obstacle and note.code != "toolchain-untried":
-            yield note.at("warning")
-    if subject.engine and machine.target:
-        yield from _pip_obstacles(plan, subject.engine, machine, machine.target)
+        return Rebuild([error.findings[0].at("warning")])
+    other_release = None
+    if not is_ready_made(plan, plan.preferred_backend):
+        other_release = way_out(context, plan)
+    is_dead_end = plan.build.problem in plan.findings
+    if other_release and not is_dead_end:
+        plan = with_ways_around(plan, [other_release])
+    obstacles = [
+        note.at("warning")
+        for note in plan.findings
+        if note.severity != "info" and note != plan.proof_obstacle and note.code != "toolchain-untried"
+    ]
+    if subject.engine and target:
+        obstacles += _pip_obstacles(plan, subject.engine, machine, target)
+    return Rebuild(obstacles, other_release if is_dead_end else None)
 
 
 def _pip_obstacles(plan: Plan, engine: Engine, machine: Machine, target: Target) -> Iterator[Finding]:

@@ -79,6 +79,15 @@ def with_shortcuts(problem: Finding, shortcuts: list[Shortcut]) -> Finding:
     return replace(problem, fix=Fix(" ".join(sentences), (best.command,)))
 
 
+def with_ways_around(plan: Plan, shortcuts: list[Shortcut]) -> Plan:
+    """The plan, with the shortcuts in the fix for why its best backend is out of reach."""
+    findings = list(plan.findings)
+    for index, found in enumerate(findings):
+        if found == plan.build.problem or found.code == "vulkan-fallback":
+            findings[index] = with_shortcuts(found, shortcuts)
+    return replace(plan, findings=tuple(findings))
+
+
 def _applies(context: Context, plan: Plan) -> bool:
     request = context.request
     return not (request.from_source or request.names_engine or plan.proof_obstacle)

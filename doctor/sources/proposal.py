@@ -21,7 +21,7 @@ from ..planning.plan import Context, Plan, ReadyMade, SetupRequest
 from ..planning.plan_order import is_ready_made, ordered_plans
 from ..planning.planner import make_plan
 from ..planning.release import later_release, upgrade_floor
-from ..planning.shortcuts import Shortcut, other_backend, way_out, with_shortcuts
+from ..planning.shortcuts import Shortcut, other_backend, way_out, with_shortcuts, with_ways_around
 from ..recipe_schema import ArchiveBuild
 from ..versions import at_most
 from .build_environment import cuda_trial_error, prepare_build_environment
@@ -210,11 +210,7 @@ def _proposal(context: Context, by_plan: list[list[Source]]) -> Proposal:
     if plan.source in ("installed", "cache"):
         return proposal
     proposal = replace(proposal, way_out=way_out(context, plan), other_backend=other_backend(context, plan))
-    findings = list(plan.findings)
-    for index, found in enumerate(findings):
-        if found == plan.build.problem or found.code == "vulkan-fallback":
-            findings[index] = with_shortcuts(found, proposal.shortcuts)
-    return replace(proposal, plan=replace(plan, findings=tuple(findings)))
+    return replace(proposal, plan=with_ways_around(plan, proposal.shortcuts))
 
 
 def _in_order(sources: list[Source], upgrading_from: str | None) -> list[Source]:
