@@ -8,10 +8,10 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from llama_doctor.engine_facts import Binary, Engine
+from llama_doctor.engine_facts import Engine
 
 from .support import machines, models, packages
-from .test_diagnose import WINDOWS_PYTHON
+from .test_diagnose import CUDA_FOR_WINDOWS, WINDOWS_PYTHON
 
 READY_MADE = ("setup", "--no-compile", "--backend", "cuda")
 
@@ -186,7 +186,7 @@ def test_diagnose_names_another_release_only_where_the_installed_one_is_a_dead_e
         engine = Engine(
             package="llama_cpp",
             library_dir="lib",
-            binary=Binary(os="windows", arch="x86_64", backends=("cpu",)),
+            binary=replace(CUDA_FOR_WINDOWS, backends=("cpu",), cuda_cubins=(), needs=(), cuda_major=None),
         )
         result = doctor("diagnose", "--machine", machines.write_profile(tmp_path / "m.json", machine, engine))
         assert result.cause == "cpu-only-build"
