@@ -108,8 +108,22 @@ class Fork:
             return f"{ENGINE} {self.version} from the fork {self.repository}"
         return f"{ENGINE} {self.version}, which is not a release of the maintainers'"
 
+    @property
+    def name(self) -> str | None:
+        """Its name for --fork, if it is one whose releases setup knows."""
+        from . import recipes
+
+        repository = (self.repository or "").lower()
+        return next(
+            (name for name, fork in recipes.forks().items() if fork.repository.lower() == repository), None
+        )
+
     def remedy(self, quoted_python: str) -> str:
         """How to get another build of the same fork."""
+        if self.name:
+            return (
+                f"llama-doctor setup --python {quoted_python} --fork {self.name} takes the fork's own wheel."
+            )
         place = "where you got this one"
         if self.repository:
             place = f"https://github.com/{self.repository}/releases"

@@ -21,17 +21,15 @@ def install(venv, folder, version, owner="abetlen"):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize(
-    ("version", "owner"), [("0.3.36+cu130", "abetlen"), ("0.3.48+cu131", "JamePeng"), ("0.3.36", "JamePeng")]
-)
-def test_a_fork_is_diagnosed_and_kept(gpu_doctor, venv, tmp_path, version, owner):
+@pytest.mark.parametrize(("version", "owner"), [("0.3.36+cu130", "abetlen"), ("0.3.36", "SomeoneElse")])
+def test_an_unknown_fork_is_diagnosed_and_kept(gpu_doctor, venv, tmp_path, version, owner):
     install(venv, tmp_path / "fork", version, owner)
     before = venv.snapshot()
     diagnosis = gpu_doctor("diagnose", "--fix", "--yes")
     assert diagnosis.summary == (1, "cpu", "cpu-only-build")
     assert "fork-installed" in diagnosis.codes
     fix = diagnosis.faults[0]["fix"]
-    assert ("github.com/JamePeng/llama-cpp-python/releases" in fix["text"]) == (owner == "JamePeng")
+    assert ("github.com/SomeoneElse/llama-cpp-python/releases" in fix["text"]) == (owner == "SomeoneElse")
     assert fix["commands"] == []
     assert not any("As a result" in line for line in diagnosis.faults[0]["evidence"])
     assert gpu_doctor("setup", "--yes").summary == (1, "failed", "fork-installed")
@@ -42,7 +40,8 @@ def test_a_fork_with_the_maintainers_metadata_is_known_by_its_address(doctor, ve
     metadata = install(venv, tmp_path / "fork", "0.3.18")
     url = "https://github.com/JamePeng/llama-cpp-python/releases/download/v0.3.18/llama_cpp_python-0.3.18.whl"
     (metadata / "direct_url.json").write_text(json.dumps({"url": url, "archive_info": {}}))
-    assert doctor("plan").cause == "fork-installed"
+    assert doctor("plan").json["plan"]["fork"] == "JamePeng/llama-cpp-python"
+    assert doctor("plan", "--from-source").cause == "fork-installed"
 
 
 @pytest.mark.parametrize("version", ["0.3.36", "0.3.36+doctor.cuda"])
