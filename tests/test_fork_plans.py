@@ -192,3 +192,12 @@ def test_each_tag_in_the_table_has_a_described_build():
         wheels = wheels_among(fork, known_files(fork))
         assert name == name.lower()
         assert {wheel.file.tag for wheel in wheels if wheel.is_described} == set(fork.known_tags)
+
+
+@pytest.mark.slow
+def test_build_plans_a_forks_wheel_for_another_system(doctor, fork, tmp_path):
+    profile = machines.write_profile(tmp_path / "machine.json", pc("12.0", cuda="12.8", driver="572.16"))
+    result = doctor.with_env(**fork.variables).text(
+        "build", "--fork", "jamepeng", "--for", profile, "--dry-run"
+    )
+    assert (result.status, "v0.3.48-cu128-win-20260821" in result.stdout) == (0, True)

@@ -198,3 +198,14 @@ def test_the_projects_range_and_pin(user, venv):
     venv.add(result.json["pin"]["wheel"])
     again = user("setup", "--yes")
     assert (again.status, again.json["changed"], again.json["plan"]["fork"]) == (0, False, REPOSITORY)
+
+
+@pytest.mark.slow
+def test_a_wheelhouse_of_the_fork_installs_and_then_stays(user, fork, venv, tmp_path):
+    house = tmp_path / "house"
+    assert user("build", "--fork", "jamepeng", "--out", house).status == 0
+    first = user("setup", "--yes", "--wheelhouse", house)
+    assert (first.summary, engine(venv)) == ((0, "gpu", None), ["llama_cpp_python-0.3.48"])
+    again = user("setup", "--wheelhouse", house)
+    assert (again.status, again.json["changed"]) == (0, False)
+    assert len(fork.github.api_requests) == 1

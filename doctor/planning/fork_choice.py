@@ -159,7 +159,7 @@ class ForkChoice:
             best.setdefault((wheel.version, wheel.build.name), wheel)
         ranked = [wheel for version in versions for wheel in best.values() if wheel.version == version]
         first = [wheel for wheel in ranked if wheel.version == versions[0]]
-        others = [wheel for wheel in ranked[len(first) :] if wheel.is_described]
+        others = sorted(ranked[len(first) :], key=lambda wheel: not wheel.is_described)
         return [*first[:_MOST_TRIES_OF_A_RELEASE], *others[:1]]
 
     def is_settled_by(self, wheels: Sequence[ForkWheel]) -> bool:
