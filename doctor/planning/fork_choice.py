@@ -9,7 +9,7 @@ from .. import recipes
 from ..errors import usage_error
 from ..facts import Backend, Machine
 from ..findings import Finding, finding, has_error
-from ..recipe_schema import ForkRecipe, PublishedBuild
+from ..recipe_schema import ForkBuild, ForkRecipe
 from ..versions import at_least, major, major_minor, numbers
 from . import cuda_rules
 from .backends import rules_of
@@ -180,8 +180,11 @@ class ForkChoice:
             return rank, not wheel.is_described, slower_cpu
         cuda_major, cuda_minor = numbers(build.cuda)
         runtime = self.runtime_here(build)
-        fetched = recipes.toolchains().get(f"cuda-runtime-{cuda_major}")
-        runtime_minor = (*numbers(runtime or (fetched and fetched.version) or ""), 0, 0)[1]
+        runtime_minor = cuda_minor
+        if runtime:
+            runtime_minor = (*numbers(runtime), 0, 0)[1]
+        elif fetched := recipes.toolchains().get(f"cuda-runtime-{cuda_major}"):
+            runtime_minor = numbers(fetched.version)[1]
         return (
             rank,
             major(pytorchs_cuda(self.machine) or "") != str(cuda_major),
@@ -193,7 +196,7 @@ class ForkChoice:
             slower_cpu,
         )
 
-    def runtime_here(self, build: PublishedBuild) -> str | None:
+    def runtime_here(self, build: ForkBuild) -> str | None:
         """The version of the cudart and cuBLAS, PyTorch's or a toolkit's, that a CUDA build would use."""
         cuda_major, pytorchs = major(build.cuda or ""), pytorchs_cuda(self.machine)
         if pytorchs and major(pytorchs) == cuda_major:
@@ -250,7 +253,7 @@ class ForkChoice:
         reasons = {wheel.build.name: wheel_objection(wheel, self.machine, self._cards) for wheel in by_age}
         return [f"{name}: {reason}." for name, reason in sorted(reasons.items())]
 
-    def _other_kinds(self, builds: Sequence[PublishedBuild]) -> str:
+    def _other_kinds(self, builds: Sequence[ForkBuild]) -> str:
         platform = self.machine.system.platform
         wanted = " or ".join(map(_title, self._backends))
         offered = sorted({_title(build.backend) for build in builds if platform in build.platforms})
@@ -277,7 +280,9 @@ class ForkChoice:
     def refusal_by_table(self) -> Finding | None:
         """Why no build that our table describes could suit. This needs no list of the releases."""
         platform, target = self.machine.system.platform, self.machine.target
-        builds = [b for b in self.fork.builds if platform in b.platforms and b.backend in self._backends]
+        builds = [
+            each for each in self.fork.builds if platform in each.platforms and each.backend in self._backends
+        ]
         if not builds:
             return self._none_suits([self._other_kinds(self.fork.builds)])
         if target and not at_least(target.version, min(self.fork.pythons, key=numbers)):

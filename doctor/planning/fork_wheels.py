@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .. import recipes
 from ..facts import BACKENDS, Backend, Machine
-from ..recipe_schema import ForkRecipe, PublishedBuild
+from ..recipe_schema import ForkBuild, ForkRecipe
 from ..versions import at_least, major_minor
 from . import cuda_rules
 from .build_tools import glibc_suffices
@@ -41,7 +41,7 @@ class ForkWheel:
     date: str
     python: str | None  # as in 3.12, or None for any
     platform: str
-    build: PublishedBuild
+    build: ForkBuild
     is_described: bool  # false if only the build's name is known, and inspection has to judge the rest
     cpu_features: tuple[str, ...]
 
@@ -106,13 +106,13 @@ def _platform_of(tag: str) -> str | None:
     return f"{_SYSTEMS[found[2]]}-{_ARCHITECTURES[found[3]]}{suffix}"
 
 
-def _build_by_name(name: str, platform: str) -> PublishedBuild | None:
+def _build_by_name(name: str, platform: str) -> ForkBuild | None:
     """What the name of a build that our table lacks says, as cu132 or vulkan does."""
     if cuda := re.fullmatch(r"cu(\d\d)(\d)", name):
-        return PublishedBuild(name=name, backend="cuda", platforms=(platform,), cuda=f"{cuda[1]}.{cuda[2]}")
+        return ForkBuild(name=name, backend="cuda", platforms=(platform,), cuda=f"{cuda[1]}.{cuda[2]}")
     for word, backend in _BACKEND_WORDS.items():
         if name.startswith(word):
-            return PublishedBuild(name=name, backend=backend, platforms=(platform,))
+            return ForkBuild(name=name, backend=backend, platforms=(platform,))
     return None
 
 
@@ -124,7 +124,7 @@ def wheel_objection(wheel: ForkWheel, machine: Machine, cards: Iterable[str]) ->
     return build_objection(wheel.build, machine, cards)
 
 
-def build_objection(build: PublishedBuild, machine: Machine, cards: Iterable[str]) -> str | None:
+def build_objection(build: ForkBuild, machine: Machine, cards: Iterable[str]) -> str | None:
     """Why the machine's C library, driver or cards rule the build out."""
     if not glibc_suffices(machine.system, build.oldest_glibc):
         return f"it needs glibc {build.oldest_glibc}, and the machine has {machine.system.libc_version}"
@@ -140,7 +140,7 @@ def build_objection(build: PublishedBuild, machine: Machine, cards: Iterable[str
     return None
 
 
-def _may_have_kernels(build: PublishedBuild, toolkit: str, card: str) -> bool:
+def _may_have_kernels(build: ForkBuild, toolkit: str, card: str) -> bool:
     if build.cuda_cubins:
         return any(cuda_rules.cubin_runs_on(cubin, card) for cubin in build.cuda_cubins)
     return card not in recipes.cuda().architectures or cuda_rules.toolkit_builds(toolkit, card)

@@ -196,14 +196,15 @@ def fork_sources(
     """
     fork = _requested(request)
     installed = installed_fork(machine) if is_local else None
-    if installed and recipes.forks().get(installed.name or "") != fork:
-        installed = None
+    version = None
+    if installed and recipes.forks().get(installed.name or "") == fork:
+        version = public_version(installed.version)
     choice = ForkChoice(
         fork=fork,
         machine=machine,
         request=request,
         plans=fork_plans(fork, machine, request),
-        installed=public_version(installed.version) if installed else None,
+        installed=version,
         allowed_releases=allowed_releases,
     )
     present = _in_place(choice, workspace)
@@ -288,7 +289,7 @@ def _published(choice: ForkChoice, workspace: Workspace, *, is_local: bool) -> l
         errors = [found for found in choice.plans[0].findings if found.severity == "error"]
         raise DoctorError(*errors, choice.refusal(wheels), *notes)
     if workspace.offline and is_local:
-        # The cache also stands in for the host's list, but a kept release gives way to no other.
+        # Only a cached wheel can be had, but a release that is kept does not give way to another for that.
         near = [wheel for wheel in choice.suitable(wheels) if not kept or wheel.version == tried[0].version]
         tried = choice.to_try([wheel for wheel in near if source_of(wheel).kept()]) or tried[:1]
     return [source_of(wheel) for wheel in tried]
