@@ -320,3 +320,24 @@ class ArchiveRelease(Table, frozen=True):
 class ArchiveReleases(Table, frozen=True):
     source: str = ""
     releases: dict[Annotated[str, msgspec.Meta(pattern=r"^[0-9]+(\.[0-9]+)+\Z")], ArchiveRelease] = {}
+
+
+class ForkBuild(Table, frozen=True, kw_only=True):
+    name: str
+    backend: Backend
+    platforms: tuple[str, ...]
+    cuda: str | None = None
+    cuda_cubins: tuple[str, ...] = ()
+    oldest_glibc: str = "0"
+    since: str = "0"
+
+
+class ForkRecipe(Table, frozen=True):
+    source: str
+    repository: str
+    tag: str
+    pythons: tuple[str, ...]
+    builds: tuple[ForkBuild, ...] = ()
+    cpu_features: dict[str, tuple[str, ...]] = {}
+    known_tags: tuple[str, ...] = ()
+    files: dict[str, str] = {}

@@ -98,6 +98,12 @@ def wheel_indexes() -> recipe_schema.Catalogue:
 
 
 @cache
+def forks() -> dict[str, recipe_schema.ForkRecipe]:
+    """The forks of the binding whose wheels setup can choose among, by their names for --fork."""
+    return _load("forks.toml", dict[str, recipe_schema.ForkRecipe], "wheels")
+
+
+@cache
 def archives() -> recipe_schema.Archives:
     """The builds that llama.cpp publishes as release archives, and what each needs of a machine."""
     return _load("archives.toml", recipe_schema.Archives, "wheels")

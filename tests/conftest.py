@@ -76,6 +76,7 @@ def doctor(tmp_path, index):
         LLAMA_DOCTOR_WHEEL_INDEX=(tmp_path / "no-wheels").as_uri(),
         LLAMA_DOCTOR_ARCHIVE_TABLE=os.devnull,
         LLAMA_DOCTOR_ARCHIVE_MIRROR=tmp_path / "no-archives",
+        LLAMA_DOCTOR_GITHUB_API=(tmp_path / "no-github").as_uri(),
         PIP_CONFIG_FILE="/dev/null",
         PIP_CACHE_DIR=tmp_path / "pip-cache",
         PIP_NO_INDEX="1",

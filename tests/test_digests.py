@@ -26,7 +26,7 @@ from llama_doctor import recipes
 from llama_doctor.sources import release_assets
 table = msgspec.structs.replace(recipes.archives(), base_url=os.environ["FILES"], api_url=os.environ["API"])
 recipes.archives = lambda: table
-release_assets._GITHUBS_STORAGE = os.environ["STORAGE"]
+release_assets.GITHUBS_STORAGE = os.environ["STORAGE"]
 from llama_doctor.cli.main import main
 main()
 """
@@ -70,6 +70,7 @@ def github(doctor, venv, index, mirror, archive, host, api, certificate):
         STORAGE="localhost",
         GITHUB_TOKEN=TOKEN,
         REQUESTS_CA_BUNDLE=certificate,
+        LLAMA_DOCTOR_GITHUB_API=None,
         LLAMA_DOCTOR_ARCHIVE_MIRROR=None,
         LLAMA_DOCTOR_ARCHIVE_TABLE=mirror.table,
     )

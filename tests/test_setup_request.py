@@ -23,6 +23,8 @@ EVERY_CHOICE = SetupRequest(
     cpu_fallback=True,
     offline=True,
     policy=GpuPolicy(required=True, allow_software=True),
+    fork="jamepeng",
+    upgrade=True,
     replace_fork=True,
     break_system_packages=True,
 )

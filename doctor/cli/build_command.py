@@ -188,6 +188,7 @@ def build(
     no_compile: options.NoCompile = False,
     wheel: options.Wheel = None,
     libraries: options.Libraries = None,
+    fork: options.ForkName = None,
     extras: options.Extras = None,
     offline: options.Offline = False,
     dry_run: options.DryRun = False,
@@ -208,6 +209,7 @@ def build(
             policy=policy,
             wheel=wheel,
             libraries=libraries,
+            fork=fork,
             no_compile=no_compile,
             extras=tuple(extras or ()),
         )

@@ -131,9 +131,11 @@ def advice_lines(diagnosis: Diagnosis) -> list[str]:
     machine = diagnosis.subject.machine
     if diagnosis.verdict != "gpu" or machine.target is None:
         return []
+    engine = diagnosis.subject.engine
+    default = "" if engine and engine.fork else ": the default is n_gpu_layers=0"
     advice = wrapped(
-        "If an application is still slow, it may not be asking for the GPU: the default is "
-        "n_gpu_layers=0. Put one of these in front of the command that starts it. "
+        f"If an application is still slow, it may not be asking for the GPU{default}. "
+        "Put one of these in front of the command that starts it. "
         "run gives it the GPU with no edit, and watch only shows what it does:"
     )
     flags = diagnosis.subject.policy.software_flags()

@@ -102,6 +102,10 @@ CpuFallback = Annotated[bool, Option("--cpu-fallback", help="Take a CPU engine i
 ProgressFormat = Annotated[
     Literal["text", "json"], Option("--progress", help="With json, one event a line on standard error.")
 ]
+ForkName = Annotated[
+    str | None, Option("--fork", metavar="NAME", help="Take a wheel of this fork, such as jamepeng.")
+]
+Upgrade = Annotated[bool, Option("--upgrade", help="Take the newest release.")]
 ReplaceFork = Annotated[
     bool, Option("--replace-fork", help="Replace an installed fork with the maintainers' release.")
 ]

@@ -54,6 +54,8 @@ def prerequisites(plan: Plan) -> list[Prerequisite]:
 
 def pip_command(plan: Plan, machine: Machine) -> list[str]:
     """The command that compiles the plan's release. It bypasses the cache, whose key ignores CMAKE_ARGS."""
+    if plan.fork:  # which no index has
+        return []
     target = machine.target
     python = target.python if target else "python"
     installer = [python, "-m", "pip", "install"]
@@ -82,6 +84,7 @@ def plan_data(proposal: Proposal) -> dict[str, Any]:
         "source": plan.source,
         "engine_version": plan.release.version,
         "engine_version_reason": plan.release.reason,
+        "fork": plan.fork,
         "cmake_args": [without_credentials(argument) for argument in plan.cmake_args],
         "environment": plan.build.environment,
         "cuda": plan.build.cuda,
@@ -134,6 +137,8 @@ def plan_lines(proposal: Proposal) -> list[str]:
         *rows("Not chosen", [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()]),
         *row("Release", f"{plan.release.version}, {plan.release.reason}"),
     ]
+    if plan.fork:
+        lines += row("Fork", plan.fork)
     if target:
         lines += row("Target", describe_target(target))
     if plan.source in ("build", "cache"):
@@ -237,6 +242,8 @@ def plan(
     extras: options.Extras = None,
     wheelhouse: options.WheelhouseOption = None,
     variant: options.Variant = None,
+    fork: options.ForkName = None,
+    upgrade: options.Upgrade = False,
     replace_fork: options.ReplaceFork = False,
     break_system_packages: options.BreakSystemPackages = False,
     offline: options.Offline = False,
@@ -277,6 +284,8 @@ def plan(
             no_compile=no_compile,
             cpu_fallback=cpu_fallback and chosen != "cpu",
             extras=tuple(extras or ()),
+            fork=fork,
+            upgrade=upgrade,
             replace_fork=replace_fork,
             break_system_packages=break_system_packages,
         )
@@ -311,6 +320,8 @@ def plan(
         if request.cpu_fallback and proposal.plan.backend != "cpu" and has_error(proposal.plan.findings):
             outcome.findings += planning.fallback_notes(proposal.plan.findings)
             proposal = proposed(request.on_cpu())
+        if script_format and proposal.plan.fork:
+            raise usage_error("--format prints the variables of a build, and a fork's wheel needs none.")
         outcome.data["plan"] = plan_data(proposal)
         outcome.findings += proposal.plan.findings
         outcome.findings += syncing.range_notes(project, proposal.plan)
@@ -318,7 +329,7 @@ def plan(
         outcome.script = script_format is not None
         if script_format is None:
             outcome.lines = plan_lines(proposal)
-            if not (proposal.variant or request.names_engine):
+            if not (proposal.variant or request.names_engine or proposal.plan.fork):
                 outcome.closing = by_hand_lines(proposal)
         elif script_format == "github-env":
             outcome.lines = github_env_lines(proposal)

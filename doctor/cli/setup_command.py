@@ -68,6 +68,8 @@ def undo_lines(state: SetupState) -> list[str]:
 
 def _summary(state: SetupState, plan: Plan, target: Target) -> str:
     engine, added = f"{ENGINE} {plan.release.version}", ", ".join(state.added)
+    if plan.fork:
+        engine += f" from the fork {plan.fork}"
     if not state.changed:
         return f"{engine} is already installed in {target.prefix}; nothing was changed."
     if plan.source == "installed":
@@ -154,6 +156,8 @@ def setup(
     extras: options.Extras = None,
     wheelhouse: options.WheelhouseOption = None,
     variant: options.Variant = None,
+    fork: options.ForkName = None,
+    upgrade: options.Upgrade = False,
     replace_fork: options.ReplaceFork = False,
     break_system_packages: options.BreakSystemPackages = False,
     offline: options.Offline = False,
@@ -193,6 +197,8 @@ def setup(
             wheel=wheel,
             wheelhouse=wheelhouse,
             variant=variant,
+            fork=fork,
+            upgrade=upgrade,
             replace_fork=replace_fork,
             break_system_packages=break_system_packages,
             libraries=libraries,

@@ -177,7 +177,7 @@ def _provenance(engine: Engine, machine: Machine) -> Iterator[Finding]:
             severity="info",
         )
     if engine.fork:
-        yield Finding("fork-installed", "info", f"This is {engine.fork.title}. setup leaves it in place.")
+        yield Finding("fork-installed", "info", f"This is {engine.fork.title}. setup stays with it.")
     last = engine.last_setup
     if engine.leftover_libraries and machine.target:
         message = f"Another tool's binding now loads the libraries that setup left in {engine.library_dir}."

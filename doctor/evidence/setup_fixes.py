@@ -13,12 +13,13 @@ from ..planning.plan import Context, Plan, SetupRequest
 from ..planning.release import is_allowed, kept_release, newest_allowed, newest_known
 from ..planning.subject import Subject
 from ..planning.windows import missing_runtime_dlls
+from .fork_fixes import as_fix, fork_refusal, fork_request
 
 
 def with_fix(found: Finding, subject: Subject) -> Finding:
     """The finding, with the way to get a better build of this engine if that would fix it.
 
-    That is a setup command for the binding, a download for a fork, and another program's own advice.
+    That is a setup command for the binding, a download for an unknown fork, and another program's own advice.
     """
     engine, target = subject.engine, subject.machine.target
     if not found.has("fixed-by-setup"):
@@ -29,9 +30,11 @@ def with_fix(found: Finding, subject: Subject) -> Finding:
         return in_terms_of(engine.application or "", found, subject.machine.system.os)
     if target is None or found.severity == "info":
         return found
-    if engine and engine.fork:
+    if engine and engine.fork and not engine.fork.name:
         python = shells.quote(target.python, subject.machine.system.shell)
         return replace(found, fix=Fix(engine.fork.remedy(python)))
+    if refusal := fork_refusal(subject):
+        return replace(found, fix=as_fix(refusal))
     request = setup_request_for(found, subject)
     if request is None or found.fix is None:
         return found
@@ -50,6 +53,8 @@ def setup_request_for(found: Finding, subject: Subject) -> SetupRequest | None:
     """What to ask of setup, if it can fix this."""
     if not _setup_can_fix(found, subject):
         return None
+    if subject.engine and subject.engine.fork:
+        return fork_request(found, subject)
     if found.code == "model-newer-than-runtime":
         return SetupRequest(engine_version=newest_known(), policy=subject.policy.not_required())
     return SetupRequest(
@@ -81,11 +86,12 @@ def _setup_can_fix(found: Finding, subject: Subject) -> bool:
         return False
     if found.code == "wrong-python-environment" and target.ignores_site_packages:
         return False
-    if found.code == "model-newer-than-runtime" and target.engine_version == newest_known():
+    is_newest = target.engine_version == newest_known() and not (engine and engine.fork)
+    if found.code == "model-newer-than-runtime" and is_newest:
         return False
     if engine is None:
         return True
-    if engine.fork or (engine.shadow and found.code == engine.shadow.code):
+    if engine.shadow and found.code == engine.shadow.code:
         return False
     return not (found.has("not-loading") and missing_runtime_dlls(engine.dlls))
 
@@ -117,7 +123,7 @@ def rebuild_obstacles(request: SetupRequest, subject: Subject) -> Iterator[Findi
     from ..planning.planner import ordered_plans
 
     machine = subject.machine
-    if request.wheelhouse:
+    if request.wheelhouse or request.fork:
         return
     try:
         allowed = subject.project.allowed_releases

@@ -53,7 +53,7 @@ class BuildChoices:
     @property
     def compile(self) -> bool:
         """Whether the engine is compiled, and not taken ready-made."""
-        return not (self.request.wheel or self.request.libraries or self.request.no_compile)
+        return not (self.request.names_engine or self.request.fork or self.request.no_compile)
 
     @property
     def describe_machines(self) -> bool:
@@ -69,7 +69,7 @@ class BuildChoices:
         """Whether a flag was given that --repeat and --merge would take from the wheelhouse."""
         request = self.request
         machines = (self.profiles, self.platforms, self.backends, request.cuda_arch, self.cpu_features)
-        engine = (request.engine_version, request.wheel, request.libraries, request.no_compile)
+        engine = (request.engine_version, request.wheel, request.libraries, request.fork, request.no_compile)
         return any((*machines, *engine, self.pythons, request.extras, self.tools))
 
     def flags(self) -> list[Flag]:
@@ -101,6 +101,7 @@ def checked_requests(choices: BuildChoices) -> list[SetupRequest]:
     without_source = {
         "--wheel": request.wheel,
         "--libraries": request.libraries,
+        "--fork": request.fork,
         "--no-compile": request.no_compile,
     }
     for flag, given in without_source.items():
@@ -174,6 +175,7 @@ def ready_made_request(
         from_source=False,
         wheel=asked.wheel,
         libraries=asked.libraries,
+        fork=asked.fork,
         no_compile=asked.no_compile,
     )
 

@@ -29,12 +29,14 @@ class SetupRequest:
     libraries: str | None = None  # the user's own archive or folder of llama.cpp's libraries
     wheelhouse: str | None = None
     variant: str | None = None
+    fork: str | None = None  # a name in wheels/forks.toml
     extras: tuple[str, ...] = ()  # of the binding, such as "server"
     from_source: bool = False
     no_compile: bool = False
     cpu_fallback: bool = False  # With the CPU backend, it means that no GPU engine could be had.
     offline: bool = False
     policy: GpuPolicy = DEFAULT_POLICY
+    upgrade: bool = False
     replace_fork: bool = False
     break_system_packages: bool = False
 
@@ -64,6 +66,7 @@ class SetupRequest:
             ("--libraries", self.libraries),
             ("--wheelhouse", self.wheelhouse),
             ("--variant", self.variant),
+            ("--fork", self.fork),
             *(("--extra", extra) for extra in self.extras),
         ]
         switches = [
@@ -73,6 +76,7 @@ class SetupRequest:
             ("--offline", self.offline),
             ("--require-gpu", self.policy.required),
             ("--allow-software-gpu", self.policy.allow_software),
+            ("--upgrade", self.upgrade),
             ("--replace-fork", self.replace_fork),
             ("--break-system-packages", self.break_system_packages),
         ]
@@ -184,6 +188,7 @@ class Plan:
     # Why a proof cannot pass here. Building for another machine is still possible.
     proof_obstacle: Finding | None
     findings: tuple[Finding, ...]
+    fork: str | None = None  # the repository whose release it is, if not the maintainers'
 
     @property
     def cmake_args(self) -> list[str]:

@@ -112,6 +112,7 @@ def _finder_for(section: Section, path: Path) -> _Finder | None:
         ("tunings", r"[0-9a-f]{24}\.json", _everything),
         ("proofs", r"[0-9a-f]{24}\.json(\.[0-9a-f]{8}\.tmp)?", _everything),
         ("toolchains", r"cpu\.json", _everything),
+        ("downloads", r"fork-[0-9a-f]{16}\.json", _everything),
     ]
     folders: list[tuple[Section, str, _Finder]] = [
         ("downloads", rf"file-[0-9a-f]{{16}}|{_KEY}", _download),

@@ -373,6 +373,8 @@ class Pinning:
         if fork := fork_of(metadata):
             message = f"The pin names a release number, and not {fork.title}, which no index has."
             remedy = "On each other machine, run setup with --wheel and the fork's wheel before installing."
+            if fork.name:
+                remedy = f"On each other machine, run setup --fork {fork.name} before installing."
             notes.append(finding("pin-incomplete", message, remedy=remedy))
         return notes
 

@@ -132,7 +132,7 @@ def _run(
     if installs:
         destination = Layout(target).site_packages if target.exists else Path(target.prefix)
         require_writable(destination)
-    if plan.source != "installed" and target.exists:
+    if state.proposal.sources[-1].kind != "installed" and target.exists:
         state.notes += check_replaceable(Layout(target))
     if installs or (state.pin and state.pin.diff):
         confirm(

@@ -24,6 +24,7 @@ from .build_environment import cuda_trial_error, prepare_build_environment
 from .from_archive import ArchiveSource, NamedLibraries
 from .from_compiler import Compiled, earlier_build
 from .from_environment import Installed, absent_packages, intact_receipt
+from .from_fork import fleets_fork_release, fork_sources, wheelhouse_keeps_fork, with_installed_fork
 from .from_wheel import IndexSource, NamedWheel, named_wheel
 from .from_wheelhouse import WheelhouseVariant, best_variant
 from .source import Source, Wanted
@@ -83,10 +84,15 @@ def propose(
     `runs_here` is false if the engine may be meant for other hardware than `machine` describes.
     """
     refuse_contradictions(request)
-    machine = guard_fork(machine, request)
+    request = with_installed_fork(machine, request)
+    if request.fork is None and not wheelhouse_keeps_fork(machine, request, workspace):
+        machine = guard_fork(machine, request)
     target = machine.target
     if target and target.externally_managed and may_break_system_packages(target.prefix):
         request = replace(request, break_system_packages=True)
+    if request.fork is not None:
+        sources = fork_sources(machine, request, workspace, allowed_releases, is_local=True)
+        return _guarding_gpu_engine(_in_turn(sources), request)
     if request.wheelhouse:
         variant = best_variant(machine, request, workspace, allowed_releases, runs_here=runs_here)
         return _guarding_gpu_engine(_from_wheelhouse(variant, _installed_or([variant], request)[0]), request)
@@ -109,6 +115,8 @@ def propose(
 def propose_for_profile(machine: Machine, request: SetupRequest, workspace: Workspace) -> Proposal:
     """A profile is data: nothing that it names is run, and no local cache, receipt or project applies."""
     refuse_contradictions(request)
+    if request.fork is not None:
+        return _in_turn(fork_sources(machine, request, workspace, allowed_releases="", is_local=False))
     if request.wheelhouse:
         variant = best_variant(machine, request, workspace, allowed_releases="", runs_here=True)
         return _from_wheelhouse(variant, variant)
@@ -180,6 +188,11 @@ def _in_order(sources: list[Source]) -> list[Source]:
     return [*before, builds[0], *after]
 
 
+def _in_turn(sources: list[Source]) -> Proposal:
+    first = sources[0]
+    return Proposal(first.wanted.machine, first.wanted.plan, tuple(sources)).at(first)
+
+
 def _from_wheelhouse(variant: WheelhouseVariant, source: Source) -> Proposal:
     return Proposal(source.wanted.machine, source.wanted.plan, (source,), variant=variant.variant.name).at(
         source
@@ -213,6 +226,8 @@ def release_for(
     machine: Machine, request: SetupRequest, workspace: Workspace, allowed_releases: str
 ) -> Release:
     """The release that is named, locked or installed, else the newest that the project allows."""
+    if request.fork is not None:
+        return fleets_fork_release(machine, request, workspace, allowed_releases)
     if request.wheel and request.engine_version is None:
         return Release(named_wheel(request.wheel).version, "the named wheel's")
     kept = kept_release(machine, request, allowed_releases)

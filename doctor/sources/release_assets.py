@@ -22,7 +22,7 @@ from .workspace import Workspace
 
 MIRROR_VARIABLE = "LLAMA_DOCTOR_ARCHIVE_MIRROR"
 # Where a release's download is redirected to (docs.github.com, "Communicating with self-hosted runners").
-_GITHUBS_STORAGE = "githubusercontent.com"
+GITHUBS_STORAGE = "githubusercontent.com"
 _OFFLINE = "None was asked for, since the network was not to be used."
 
 
@@ -36,7 +36,7 @@ class Asset:
 
     @property
     def _remote(self) -> RemoteFile:
-        base = _mirror() or recipes.archives().base_url
+        base = archive_mirror() or recipes.archives().base_url
         return RemoteFile(f"{base}/{self.release.tag}/{self.name}", sha256=self.release.pins.get(self.name))
 
     def kept(self) -> KeptFile | None:
@@ -44,9 +44,9 @@ class Asset:
 
     def fetch(self) -> "Fetched":
         """Fetches it, checked against our hash or else its host's. With neither, only HTTPS is accepted."""
-        if mirror := _mirror():
+        if mirror := archive_mirror():
             return fetch_archive(self._remote, self.workspace, mirror)
-        github = (urlsplit(self._remote.url).hostname or "", _GITHUBS_STORAGE)
+        github = (urlsplit(self._remote.url).hostname or "", GITHUBS_STORAGE)
         return _fetch(self._remote, self._digest, self.workspace, only_from=github)
 
     def _digest(self) -> str:
@@ -67,7 +67,7 @@ class Fetched:
 
 def fetch_archive(remote: RemoteFile, workspace: Workspace, mirror: str | None = None) -> Fetched:
     """Fetches an archive from a host of the user's, which may publish the hash beside the file."""
-    return _fetch(remote, lambda: _hash_beside(remote, workspace), workspace, mirror=mirror)
+    return _fetch(remote, lambda: hash_beside(remote, workspace), workspace, mirror=mirror)
 
 
 def _fetch(
@@ -140,7 +140,7 @@ def asset_digests(answer: bytes) -> dict[str, str | None]:
     return {asset.name: _first_sha256(asset.digest or "") for asset in assets}
 
 
-def _hash_beside(remote: RemoteFile, workspace: Workspace) -> str:
+def hash_beside(remote: RemoteFile, workspace: Workspace) -> str:
     """The hash in NAME.sha256, as sha256sum or PowerShell's Get-FileHash writes it."""
     if "?" in remote.url:
         raise _no_digest("A URL with a query is good for one file only.")
@@ -167,7 +167,7 @@ def _first_sha256(text: str) -> str | None:
     return found[0].lower() if found else None
 
 
-def _mirror() -> str | None:
+def archive_mirror() -> str | None:
     """The URL of the user's mirror, which may be given as a folder, or None if there is no mirror."""
     mirror = os.environ.get(MIRROR_VARIABLE, "").strip()
     if not mirror:

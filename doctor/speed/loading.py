@@ -142,7 +142,8 @@ def _context_on_host(overrides: dict[str, Any], layers_total: int) -> bool:
 
 def _projector(overrides: dict[str, Any]) -> Projector | None:
     """The projector whose file the chat handler names. Llama() loads one in no other way."""
-    path = getattr(overrides.get("chat_handler"), "clip_model_path", None)
+    handler = overrides.get("chat_handler")
+    path = getattr(handler, "clip_model_path", None) or getattr(handler, "mmproj_path", None)  # a fork's name
     return read_projector(Path(path)) if path else None
 
 

@@ -145,7 +145,10 @@ class Call:
 
     def question(self) -> dict[str, Any]:
         api = self.package.llama_cpp
-        projector = getattr(self.own.get("chat_handler"), "clip_model_path", None)
+        handler = self.own.get("chat_handler")
+        # JamePeng's fork calls it mmproj_path, and Llama() takes it too.
+        projector = getattr(handler, "clip_model_path", None) or getattr(handler, "mmproj_path", None)
+        projector = projector or self.own.get("mmproj_path")
         torch = sys.modules.get("torch")
         with quiet(self.package, verbose=bool(self.own.get("verbose", True))):
             devices = engine_devices(self.package)

@@ -37,6 +37,7 @@ def doctor(tmp_path):
     return Doctor(tmp_path / "project", plain_environment()).with_env(
         LLAMA_DOCTOR_CACHE_DIR=Cache.default().root,
         LLAMA_DOCTOR_ARCHIVE_TABLE=os.devnull,
+        LLAMA_DOCTOR_GITHUB_API=(tmp_path / "no-github").as_uri(),
         LLAMA_DOCTOR_ARCHIVE_MIRROR=tmp_path / "no-archives",
         LLAMA_DOCTOR_WHEEL_INDEX=(tmp_path / "no-wheels").as_uri(),
     )

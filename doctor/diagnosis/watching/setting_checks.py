@@ -36,6 +36,8 @@ def no_layers_asked_for(advisor: Advisor) -> list[Finding]:
         f"No layers of {names} were asked for on the GPU.",
         evidence=["The engine was given n_gpu_layers=0, which is the binding's default."],
     )
+    if subject.engine and subject.engine.fork:  # whose default may be another
+        found = replace(found, evidence=("The engine was given n_gpu_layers=0.",))
     if "n_gpu_layers" in advisor.launch.forced:
         found = replace(found, evidence=("The engine was given n_gpu_layers=0 by --set.",))
     if not subject.expects_gpu:
