@@ -95,6 +95,8 @@ def undo_lines(state: SetupState) -> list[str]:
     target = machine.target
     assert target is not None
     engine = f"{ENGINE} {plan.release.version} for {recipes.backends()[plan.backend].title}"
+    if plan.fork:
+        engine += f" from the fork {plan.fork}"
     if not state.changed:
         return wrapped(f"{engine} is already installed in {target.prefix}; nothing was changed.")
     if plan.source == "installed":

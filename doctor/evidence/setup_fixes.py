@@ -14,6 +14,7 @@ from ..planning.plan import Context, Plan, SetupRequest
 from ..planning.release import is_allowed, kept_release, newest_allowed
 from ..planning.subject import Subject
 from ..planning.windows import missing_runtime_dlls
+from .fork_fixes import as_fix, fork_refusal, fork_request
 
 if TYPE_CHECKING:
     from ..planning.shortcuts import Shortcut
@@ -24,7 +25,7 @@ _SETUP = "llama-doctor setup "
 def with_fix(found: Finding, subject: Subject, way_out: "Shortcut | None" = None) -> Finding:
     """The finding, with the way to get a better build of this engine if that would fix it.
 
-    That is a setup command for the binding, a download for a fork, and another program's own advice.
+    That is a setup command for the binding, a download for an unknown fork, and another program's own advice.
     `way_out` is from `foresee_rebuild`.
     """
     engine, target = subject.engine, subject.machine.target
@@ -36,9 +37,11 @@ def with_fix(found: Finding, subject: Subject, way_out: "Shortcut | None" = None
         return in_terms_of(engine.application or "", found, subject.machine.system.os)
     if target is None or found.severity == "info":
         return found
-    if engine and engine.fork:
+    if engine and engine.fork and not engine.fork.name:
         python = shells.quote(target.python, subject.machine.system.shell)
         return replace(found, fix=Fix(engine.fork.remedy(python)))
+    if refusal := fork_refusal(subject):
+        return replace(found, fix=as_fix(refusal))
     request = setup_request_for(found, subject)
     if request is None or found.fix is None:
         return found
@@ -88,6 +91,8 @@ def setup_request_for(found: Finding, subject: Subject) -> SetupRequest | None:
     """What to ask of setup, if it can fix this."""
     if not _setup_can_fix(found, subject):
         return None
+    if subject.engine and subject.engine.fork:
+        return fork_request(found, subject)
     if found.code == "model-newer-than-runtime":
         return SetupRequest(engine_version=_release_for_model(found), policy=subject.policy.not_required())
     return SetupRequest(
@@ -119,11 +124,12 @@ def _setup_can_fix(found: Finding, subject: Subject) -> bool:
         return False
     if found.code == "wrong-python-environment" and target.ignores_site_packages:
         return False
-    if found.code == "model-newer-than-runtime" and not _release_for_model(found):
+    is_fork = bool(engine and engine.fork)
+    if found.code == "model-newer-than-runtime" and not is_fork and not _release_for_model(found):
         return False
     if engine is None:
         return True
-    if engine.fork or (engine.shadow and found.code == engine.shadow.code):
+    if engine.shadow and found.code == engine.shadow.code:
         return False
     return not (found.has("not-loading") and missing_runtime_dlls(engine.dlls))
 
@@ -163,7 +169,7 @@ def foresee_rebuild(request: SetupRequest, subject: Subject) -> Rebuild:
     from ..planning.shortcuts import way_out, with_ways_around
 
     machine, target = subject.machine, subject.machine.target
-    if request.wheelhouse:
+    if request.wheelhouse or request.fork:
         return Rebuild([])
     is_forced = bool(target and target.externally_managed and installs_in_place(machine))
     as_printed = replace(request, break_system_packages=is_forced)

@@ -31,6 +31,7 @@ class SetupRequest:
     libraries: str | None = None  # the user's own archive or folder of llama.cpp's libraries
     wheelhouse: str | None = None
     variant: str | None = None
+    fork: str | None = None  # a name in wheels/forks.toml
     extras: tuple[str, ...] = ()  # of the binding, such as "server"
     from_source: bool = False
     no_compile: bool = False
@@ -67,6 +68,7 @@ class SetupRequest:
             ("--libraries", self.libraries),
             ("--wheelhouse", self.wheelhouse),
             ("--variant", self.variant),
+            ("--fork", self.fork),
             *(("--extra", extra) for extra in self.extras),
         ]
         switches = [
@@ -196,6 +198,7 @@ class Plan:
     # Why a proof cannot pass here. Building for another machine is still possible.
     proof_obstacle: Finding | None
     findings: tuple[Finding, ...]
+    fork: str | None = None  # the repository whose release it is, if not the maintainers'
 
     @property
     def cmake_args(self) -> list[str]:

@@ -182,7 +182,7 @@ def _carry_out(
     if installs:
         destination = Layout(target).site_packages if target.exists else Path(target.prefix)
         require_writable(destination)
-    if plan.source != "installed" and target.exists:
+    if target.exists and any(source.kind != "installed" for source in state.proposal.sources):
         state.notes += check_replaceable(Layout(target))
     if installs or (state.pin and state.pin.diff):
         user.confirm(

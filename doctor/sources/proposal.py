@@ -29,6 +29,7 @@ from .discovery import with_hosts_answer, with_kept_answers
 from .from_archive import ArchiveSource, NamedLibraries
 from .from_compiler import Compiled, earlier_build
 from .from_environment import Installed, absent_packages, intact_receipt
+from .from_fork import fork_sources, wheelhouse_keeps_fork, with_installed_fork
 from .from_wheel import IndexSource, NamedWheel
 from .from_wheelhouse import WheelhouseVariant, best_variant
 from .release_choice import for_model, release_for
@@ -99,10 +100,15 @@ def propose(
     `runs_here` is false if the engine may be meant for other hardware than `machine` describes.
     """
     refuse_contradictions(request)
-    machine = guard_fork(machine, request)
+    request = with_installed_fork(machine, request)
+    if request.fork is None and not wheelhouse_keeps_fork(machine, request, workspace):
+        machine = guard_fork(machine, request)
     target = machine.target
     if target and target.externally_managed and may_break_system_packages(target.prefix):
         request = replace(request, break_system_packages=True)
+    if request.fork is not None:
+        sources = fork_sources(machine, request, workspace, allowed_releases, is_local=True)
+        return _guarding_gpu_engine(_in_turn(sources), request)
     if request.wheelhouse:
         variant = best_variant(machine, request, workspace, allowed_releases, runs_here=runs_here)
         return _guarding_gpu_engine(_from_wheelhouse(variant, _installed_or([variant], request)[0]), request)
@@ -154,6 +160,8 @@ def propose_for_profile(
 ) -> Proposal:
     """A profile is data: nothing that it names is run, and no local cache, receipt or project applies."""
     refuse_contradictions(request)
+    if request.fork is not None:
+        return _in_turn(fork_sources(machine, request, workspace, allowed_releases="", is_local=False))
     if request.wheelhouse:
         variant = best_variant(machine, request, workspace, allowed_releases="", runs_here=True)
         return _from_wheelhouse(variant, variant)
@@ -207,8 +215,8 @@ def _proposal(context: Context, by_plan: list[list[Source]]) -> Proposal:
     ordered = _in_order([source for group in by_plan for source in group], upgrade_floor(context)) or [first]
     proposal = replace(proposal, sources=tuple(ordered)).at(ordered[0])
     plan = proposal.plan
-    if plan.source in ("installed", "cache"):
-        return proposal
+    if plan.source == "installed":  # Nobody is asked then, so nothing else may be tried.
+        return replace(proposal, sources=proposal.sources[:1])
     proposal = replace(proposal, way_out=way_out(context, plan), other_backend=other_backend(context, plan))
     return replace(proposal, plan=with_ways_around(plan, proposal.shortcuts))
 
@@ -228,6 +236,11 @@ def _in_order(sources: list[Source], upgrading_from: str | None) -> list[Source]
         return is_no_upgrade or plan.backend not in backends
 
     return [*filterfalse(comes_after, ready), builds[0], *filter(comes_after, ready)]
+
+
+def _in_turn(sources: list[Source]) -> Proposal:
+    first = sources[0]
+    return Proposal(first.wanted.machine, first.wanted.plan, tuple(sources)).at(first)
 
 
 def _from_wheelhouse(variant: WheelhouseVariant, source: Source) -> Proposal:

@@ -21,7 +21,7 @@ from .workspace import Workspace
 API_VARIABLE = "LLAMA_DOCTOR_GITHUB_API"
 MIRROR_VARIABLE = "LLAMA_DOCTOR_ARCHIVE_MIRROR"
 # Where a release's download is redirected to (docs.github.com, "Communicating with self-hosted runners").
-_GITHUBS_STORAGE = "githubusercontent.com"
+GITHUBS_STORAGE = "githubusercontent.com"
 _OFFLINE = "None was asked for, since the network was not to be used."
 
 
@@ -35,7 +35,7 @@ class Asset:
 
     @property
     def _remote(self) -> RemoteFile:
-        base = _mirror() or recipes.archives().base_url
+        base = archive_mirror() or recipes.archives().base_url
         return RemoteFile(f"{base}/{self.release.tag}/{self.name}", sha256=self.release.pins.get(self.name))
 
     def kept(self) -> KeptFile | None:
@@ -43,14 +43,14 @@ class Asset:
 
     def fetch(self) -> "Fetched":
         """Fetches it, checked against our hash or else its host's. With neither, only HTTPS is accepted."""
-        if mirror := _mirror():
+        if mirror := archive_mirror():
             return _fetch(self._remote, self._mirrors_digest, self.workspace, mirror=mirror)
-        github = (urlsplit(self._remote.url).hostname or "", _GITHUBS_STORAGE)
+        github = (urlsplit(self._remote.url).hostname or "", GITHUBS_STORAGE)
         return _fetch(self._remote, self._digest, self.workspace, only_from=github)
 
     def _mirrors_digest(self) -> str:
         listed = self.release.hosted.get(self.name)
-        return (listed and listed.sha256) or _hash_beside(self._remote, self.workspace)
+        return (listed and listed.sha256) or hash_beside(self._remote, self.workspace)
 
     def _digest(self) -> str:
         files = self.release.hosted or _published_files(self.release.tag, self.workspace)
@@ -70,7 +70,7 @@ class Fetched:
 
 def fetch_archive(remote: RemoteFile, workspace: Workspace) -> Fetched:
     """Fetches an archive from a host of the user's, which may publish the hash beside the file."""
-    return _fetch(remote, lambda: _hash_beside(remote, workspace), workspace)
+    return _fetch(remote, lambda: hash_beside(remote, workspace), workspace)
 
 
 def _fetch(
@@ -121,7 +121,7 @@ def _published_files(tag: str, workspace: Workspace) -> dict[str, HostedFile] | 
         return error.findings[0]
 
 
-def _hash_beside(remote: RemoteFile, workspace: Workspace) -> str:
+def hash_beside(remote: RemoteFile, workspace: Workspace) -> str:
     """The hash in NAME.sha256, as sha256sum or PowerShell's Get-FileHash writes it."""
     if "?" in remote.url:
         raise _no_digest("A URL with a query is good for one file only.")
@@ -148,7 +148,7 @@ def _first_sha256(text: str) -> str | None:
     return found[0].lower() if found else None
 
 
-def _mirror() -> str | None:
+def archive_mirror() -> str | None:
     """The URL of the user's mirror, which may be given as a folder, or None if there is no mirror."""
     mirror = os.environ.get(MIRROR_VARIABLE, "").strip()
     if not mirror:

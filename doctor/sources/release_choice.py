@@ -19,6 +19,7 @@ from ..planning.release import (
     known_releases,
     newest_allowed,
 )
+from .from_fork import fleets_fork_release
 from .from_wheel import named_wheel
 from .source_archive import published_releases
 from .workspace import Workspace
@@ -31,6 +32,8 @@ def release_for(
     machine: Machine, request: SetupRequest, workspace: Workspace, allowed_releases: str
 ) -> Release:
     """The release that is named, locked or installed, else the newest that the project allows."""
+    if request.fork is not None:
+        return fleets_fork_release(machine, request, workspace, allowed_releases)
     if request.wheel and request.engine_version is None:
         return Release(named_wheel(request.wheel).version, "the named wheel's")
     if kept := kept_release(machine, request, allowed_releases):
