@@ -195,7 +195,7 @@ def _for_fork(names: Collection[Name], fork: Fork) -> ReleaseAdvice:
     is_jamepengs = (fork.repository or "").lower().startswith("jamepeng/")
     if first and not (is_jamepengs and numbers(fork.version) >= numbers(first)):
         text = f"JamePeng's fork has it from its {first} on. Install its newest build."
-        return ReleaseAdvice("fork", Fix(text, (_SETUP_FORK,)), first)
+        return ReleaseAdvice("fork", Fix(text, (f"{_SETUP_FORK} --upgrade",)), first)
     doing = releases_knowing(names)
     text = "Look for a newer build of the installed fork; llama-doctor has no list of what its engine loads."
     if not doing:
