@@ -35,8 +35,9 @@ ROCm or oneAPI lets `setup` use the vendor's own backend.
 _KEPT = """\
 ## When your application keeps a release
 
-These are the releases from {oldest} on that need no compile. For each of the others, `setup` names the
-nearest that does, as a command. It does so too where it has to take Vulkan in place of the vendor's backend.
+Our tables know a ready-made engine for these releases, from {oldest} on. For another, `setup` first
+[asks GitHub](setup.md#a-release-that-the-tables-lack), and on the CPU tries the maintainers' wheel. Failing
+that, or if it must take Vulkan for the vendor's backend, it gives the command for the nearest listed one.
 """
 OLDEST_KEPT = "0.3.0"
 

@@ -7,6 +7,7 @@ from packaging.version import Version
 from .. import recipes, shells
 from ..facts import Backend, Machine
 from ..findings import Finding, Fix
+from ..versions import major_minor
 from .backends import fallback_backend, is_vendors_own
 from .plan import Context, Plan, Release, SetupRequest
 from .plan_order import is_ready_made
@@ -119,13 +120,15 @@ def _to_release(context: Context, version: str, backend: Backend, *, name_backen
 
 
 def _nearest_release(context: Context, plan: Plan, backend: Backend) -> str | None:
-    """Releases within the project's range come first."""
+    """Releases within the project's range come first, and those of an earlier series such as 0.2 last."""
     ordered = sorted({*known_releases(context.model_releases), context.version}, key=Version)
     here = ordered.index(context.version)
 
-    def distance(place: int) -> tuple[bool, int, bool]:
-        steps = place - here if place > here else (here - place) * _STEP_BACK
-        return not is_allowed(ordered[place], context.allowed_releases), steps, place < here
+    def distance(place: int) -> tuple[bool, bool, int, bool]:
+        version, is_back = ordered[place], place < here
+        steps = (here - place) * _STEP_BACK if is_back else place - here
+        leaves_series = is_back and major_minor(version) != major_minor(context.version)
+        return not is_allowed(version, context.allowed_releases), leaves_series, steps, is_back
 
     for place in sorted(set(range(len(ordered))) - {here}, key=distance):
         version = ordered[place]
