@@ -23,6 +23,9 @@ from llama_doctor.findings import GpuPolicy
 
 PUBLIC = Path(__file__).parents[2] / "shared/logs"
 OUT_OF_MEMORY = "ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory\n"
+VALUES = dict.fromkeys(
+    ("turn_on", "module", "package", "tokens", "inside", "named", "folder", "release"), "x"
+)
 
 
 def read_cases(name):
@@ -32,7 +35,8 @@ def read_cases(name):
 
 CASES = read_cases("messages.txt") + read_cases("runs.txt")
 LINES = [(expected, line) for expected, lines in read_cases("lines.txt") for line in lines.splitlines()]
-ALL_LOGS = [log for _, log in CASES + LINES + read_cases("fixes.txt")]
+ADVICE = read_cases("fixes.txt") + read_cases("binding.txt")
+ALL_LOGS = [log for _, log in CASES + LINES + ADVICE]
 HEALTHY = next(log for expected, log in CASES if expected == "gpu")
 SOFTWARE = next(log for expected, log in CASES if expected == "cpu vulkan-software-device")
 
@@ -55,7 +59,7 @@ def test_each_message_alone_gives_its_answer():
     assert [answer for answer in answers if answer[0] != answer[1]] == []
 
 
-@pytest.mark.parametrize(("heading", "log"), read_cases("fixes.txt"), ids=lambda text: text[:50])
+@pytest.mark.parametrize(("heading", "log"), ADVICE, ids=lambda text: text[:50])
 def test_the_fix_is_in_the_programs_terms(heading, log):
     expected, application, *phrases = heading.split(" | ")
     result = explain_text(log)
@@ -68,7 +72,7 @@ def test_the_fix_is_in_the_programs_terms(heading, log):
 @pytest.mark.parametrize("name", [name for name, program in applications().items() if not program.managed])
 def test_setup_is_never_advised_for_an_engine_that_it_does_not_manage(name):
     situation = Situation(
-        applications()[name], frozenset({name}), {"library": "x", "variable": "x", "stray": "x"}
+        applications()[name], frozenset({name}), {"library": "x", "variable": "x", "stray": "x"} | VALUES
     )
     signatures = [rule for rule in rules.rules() if isinstance(rule, rules.Signature)]
     for key in {*fixes(), *(signature.code for signature in signatures)}:
@@ -86,13 +90,16 @@ def test_a_finding_of_diagnose_gets_the_programs_own_fix():
 def test_the_fixes_use_known_names_terms_values_and_marks():
     signatures = [rule for rule in rules.rules() if isinstance(rule, rules.Signature)]
     chosen_in_code = {"system-library", "foreign-library", "more-output", "more-build-output"}
+    chosen_in_code |= {"beyond-training", "newest-release"}
     named = {signature.fix for signature in signatures if signature.fix} | chosen_in_code
     assert named <= fixes().keys() <= named | findings.catalogue().keys()
     terms = applications()["any"].terms.keys()
     assert {term for program in applications().values() for term in program.terms} == terms
     groups = {group for _, pattern, _ in rules.indexed_patterns() for group in compiled(pattern).groupindex}
-    derived = {"override", "runtime", "layers", "all_layers"}
+    derived = {"override", "runtime", "layers", "all_layers", "right_name", "needed_context", "turn_on"}
+    derived |= {"release", "fixed_in", "first_release", "newest_release"}
     marks = {rule.name for rule in rules.rules() if isinstance(rule, rules.Fact)} | applications().keys()
+    marks |= {"observed", "verbose"}
     wordings = [*fixes().values(), *(term for app in applications().values() for term in app.terms.values())]
     for advice in wordings:
         assert set(re.findall(r"\{(\w+)\}", str(advice))) <= terms | groups | derived, advice
@@ -156,7 +163,9 @@ def test_the_form_of_a_log_does_not_change_the_answer(form):
     assert [answer for answer in answers if answer[0] != answer[1]] == []
 
 
-@pytest.mark.parametrize("folder", [PUBLIC, PUBLIC / "apps"], ids=["general", "applications"])
+@pytest.mark.parametrize(
+    "folder", [PUBLIC, PUBLIC / "apps", PUBLIC / "h100", PUBLIC / "field"], ids=lambda folder: folder.name
+)
 def test_public_logs(folder):
     if not folder.is_dir():
         pytest.skip("../shared/logs is absent")

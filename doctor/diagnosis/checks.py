@@ -25,7 +25,7 @@ from ..planning.subject import Subject
 from ..progress import Progress
 from ..setup.syncing import is_managed
 from .chain import Chain, Link
-from .static_checks import check_driver, check_gpu, check_package, check_python
+from .static_checks import check_driver, check_gpu, check_package, check_python, override_notes
 
 if TYPE_CHECKING:
     from ..models.fit import Fit
@@ -74,7 +74,11 @@ def of_subject(check: Callable[[Subject], Link]) -> Check:
 
 def check_library_pairing(inquiry: Inquiry, _: Chain) -> Link:
     """Do libraries from elsewhere suit the binding? A mismatch stands even if the generation passed."""
-    return Link("Package", [found for found in inquiry.pairing if found.code != "libraries-unchecked"])
+    subject = inquiry.subject
+    faults = [found for found in inquiry.pairing if found.code != "libraries-unchecked"]
+    if subject.engine and has_error(faults):  # the variable that chose them comes first, as their cause
+        faults[:0] = override_notes(subject.engine, subject.machine)
+    return Link("Package", faults)
 
 
 def check_unconfirmed_pairing(inquiry: Inquiry, chain: Chain) -> Link | None:

@@ -9,10 +9,11 @@ from .. import recipes
 from ..engine_facts import Engine
 from ..engines.inspection import inspect_installation, own_vulkan_loader, pip_cached_wheel
 from ..engines.target_choice import users_python
+from ..evidence.logs.known import ExactFix, with_usual_fix
 from ..evidence.proof.generation import Child, Observation, ProofJob, started_generation
 from ..evidence.proof.judgement import Expectation, Proof, judge
 from ..evidence.proof.proving import generating, job_for, observe_engine
-from ..evidence.setup_fixes import rebuild_obstacles, setup_request_for, with_fix
+from ..evidence.setup_fixes import rebuild_obstacles, setup_request_for
 from ..findings import DEFAULT_POLICY, Finding, GpuPolicy, Verdict
 from ..machine.observing import (
     host_asking_drivers,
@@ -135,7 +136,7 @@ def conclude(
 
 def _first_request(findings: list[Finding], subject: Subject) -> SetupRequest | None:
     for found in findings:
-        if request := setup_request_for(found, subject):
+        if not isinstance(found.fix, ExactFix) and (request := setup_request_for(found, subject)):
             return request
     return None
 
@@ -143,7 +144,7 @@ def _first_request(findings: list[Finding], subject: Subject) -> SetupRequest | 
 def _with_fixes(link: Link, subject: Subject) -> Link:
     if link.name == "Log":  # these have fixes that take the log's details into account
         return link
-    return replace(link, findings=[with_fix(found, subject) for found in link.findings])
+    return replace(link, findings=[with_usual_fix(found, subject) for found in link.findings])
 
 
 def _observe_python(

@@ -15,7 +15,8 @@ from ..engine_facts import Engine
 from ..engines.loaded import running_engines, with_processes
 from ..engines.places import layouts
 from ..errors import InputError
-from ..findings import OFFLOADED, Finding, Verdict, finding, has_error
+from ..evidence.logs.known import KnownRun
+from ..findings import OFFLOADED, Verdict, finding, has_error
 from ..machine import processes
 from ..machine.gpus import integrated_gpus
 from ..planning.subject import Subject
@@ -49,7 +50,9 @@ def link_from_latest_log(engine: Engine, subject: Subject, *, has_fault_now: boo
         return _unproven(f"{not_run} {log.title} shows no model being loaded.", subject)
     if reason := _why_outdated(log, explained.verdict, subject, has_fault_now=has_fault_now):
         return _unproven(f"{not_run} {log.title} says nothing of now: {reason}.", subject)
-    findings = _against_machine(explained.verdict, list(explained.findings), subject)
+    findings = explained.findings
+    if explained.verdict == "cpu" and not subject.expects_gpu:
+        findings = ()
     return Link("Log", findings, summary=log.title, verdict=explained.verdict)
 
 
@@ -102,23 +105,10 @@ def link_from_running_copy(engine: Engine, subject: Subject) -> Link | None:
 def _explained(log: _ProgramOutput, subject: Subject) -> "Explanation | None":
     from ..evidence.logs.explanation import explain_stream
 
+    known = KnownRun.of(subject, subject.engine.application if subject.engine else None)
     with suppress(InputError):
-        return explain_stream(io.BytesIO(log.data), policy=subject.policy)
+        return explain_stream(io.BytesIO(log.data), policy=subject.policy, known=known)
     return None
-
-
-def _against_machine(verdict: Verdict, findings: list[Finding], subject: Subject) -> list[Finding]:
-    """A log alone cannot tell whether running on the CPU is a fault. Here the machine is known."""
-    if verdict != "cpu":
-        return findings
-    if not subject.expects_gpu:
-        return []
-    if has_error(findings):
-        return findings
-    for index, found in enumerate(findings):
-        if found.severity == "warning":  # the first one is the cause
-            return [*findings[:index], found.at("error"), *findings[index + 1 :]]
-    return [finding("gpu-not-used", "Its log shows a model on the CPU."), *findings]
 
 
 def _latest_log(engine: Engine) -> _ProgramOutput | None:

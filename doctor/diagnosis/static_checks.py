@@ -165,17 +165,22 @@ def _side_by_side(name: str, machine: Machine) -> Finding:
     return replace(note, fix=Fix("If your application imports that one, examine it.", (command,)))
 
 
-def _provenance(engine: Engine, machine: Machine) -> Iterator[Finding]:
-    """Notes on where the engine came from. Folding makes one the cause of the faults that it explains."""
-    shell = machine.system.shell
+def override_notes(engine: Engine, machine: Machine) -> Iterator[Finding]:
+    """The note on a variable that chooses the libraries. It becomes the cause if they fail."""
     if engine.override:
         yield finding(
             "binding-library-mismatch",
             f"{engine.override} makes the binding load the engine from {engine.library_dir}.",
             remedy="Unset it, unless that library is the one you mean.",
-            commands=[shells.unset(engine.override, shell)],
+            commands=[shells.unset(engine.override, machine.system.shell)],
             severity="info",
         )
+
+
+def _provenance(engine: Engine, machine: Machine) -> Iterator[Finding]:
+    """Notes on where the engine came from. Folding makes one the cause of the faults that it explains."""
+    shell = machine.system.shell
+    yield from override_notes(engine, machine)
     if engine.fork:
         yield Finding("fork-installed", "info", f"This is {engine.fork.title}. setup leaves it in place.")
     last = engine.last_setup

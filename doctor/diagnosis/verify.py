@@ -7,12 +7,12 @@ from ..engine_facts import Engine
 from ..engines.inspection import inspect_installation, own_vulkan_loader
 from ..engines.target_choice import observe
 from ..errors import DoctorError, InputError, unreadable, usage_error
+from ..evidence.logs.known import with_usual_fix
 from ..evidence.proof.caller import Caller
 from ..evidence.proof.generation import ProofJob
 from ..evidence.proof.judgement import Expectation, Proof, Verification, judge, place_of
 from ..evidence.proof.proving import generating, job_for, observe_engine
 from ..evidence.proof.thorough import Bench, CaseResult, all_cases, judge_cases, measure_speed, run_cases
-from ..evidence.setup_fixes import with_fix
 from ..facts import Machine
 from ..findings import DEFAULT_POLICY, Finding, GpuPolicy, Verdict, finding, has_error
 from ..machine.observing import live_host, observe_without_python, probe_machine
@@ -61,7 +61,7 @@ def verify(job: ProofJob, options: VerifyOptions, progress: Progress) -> VerifyR
     findings = [*_model_causes(first, job), *first.findings]
     if has_error(findings):
         findings = with_dll_causes(findings, engine.dlls, machine)
-    findings = [with_fix(found, subject) for found in findings]
+    findings = [with_usual_fix(found, subject) for found in findings]
     if engine.interrupted and machine.target:
         message = f"A change to {machine.target.prefix} has not finished."
         findings.insert(0, finding("install-interrupted", message))

@@ -112,7 +112,13 @@ def _in_file(path: Path) -> list[TargetCandidate]:
     python = path if _is_python(path) else _interpreter_of_script(path)
     if python:
         return [candidates.of_environment(environment_of(python), _NAMED, owned=True)]
-    return []
+    return _frozen(path)
+
+
+def _frozen(path: Path) -> list[TargetCandidate]:
+    from .bundles import engine_of_bundle
+
+    return candidates.of_programs(filter(None, [engine_of_bundle(path)]), _NAMED)
 
 
 def _in_folder(folder: Path) -> list[TargetCandidate]:
@@ -125,7 +131,7 @@ def _in_folder(folder: Path) -> list[TargetCandidate]:
         return found
     if around and around.python and around.prefix == folder:
         return [candidates.of_environment(around, _NAMED, owned=True)]
-    return candidates.of_programs(filter(None, [engine_of_libraries(folder)]), _NAMED)
+    return candidates.of_programs(filter(None, [engine_of_libraries(folder)]), _NAMED) or _frozen(folder)
 
 
 def _package_at(folder: Path, around: Environment | None) -> TargetCandidate | None:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ... import shells
+from ...evidence.logs.known import BINDING, KnownRun
 from ...findings import Fix
 from ...machine.redaction import MASK, without_credentials
 from ...planning.subject import Subject
@@ -32,6 +33,20 @@ class Advisor:
     subject: Subject
     launch: Launch
 
+    @property
+    def known(self) -> KnownRun:
+        """What the rules for logs may take as given. The release is that of the copy that was imported."""
+        known = KnownRun.of(self.subject, BINDING)
+        return replace(known, python=self.record.python, release=self.record.version or known.release)
+
+    def for_arguments(self, model: LoadedModel, settings: Settings) -> Fix:
+        """The edit, and for an application that could not go on, the command that needs none."""
+        fix = self.for_settings(model, settings)
+        if fix.commands or not self._can_offer_run([model]):
+            return fix
+        run = self._run("Or start it", _as_flags(settings))
+        return _with_note_on_secrets(Fix(f"{fix.text} {run.text}.", run.commands))
+
     def for_no_layers(self, models: Sequence[LoadedModel]) -> Fix:
         """`run` first, since it works for every framework, and then each model's lasting edit."""
         if "n_gpu_layers" in self.launch.forced:
@@ -53,7 +68,7 @@ class Advisor:
 
     def for_settings(self, model: LoadedModel, settings: Settings, *, condition: str = "") -> Fix:
         """The edit, or `run --set` if the framework lacks a setting. `condition` starts the sentence."""
-        flags = [word for name, value in settings.items() for word in ("--set", _assignment(name, value))]
+        flags = _as_flags(settings)
         if any(name in self.launch.forced for name in settings):
             instead = shells.command(flags, self.subject.machine.system.shell)
             return Fix(_sentence(condition, f"give run {instead} in place of your own"))
@@ -124,6 +139,10 @@ def _from_here(path: str) -> str:
         return str(Path(path).relative_to(os.getcwd()))
     except (ValueError, OSError):
         return path
+
+
+def _as_flags(settings: Settings) -> list[str]:
+    return [word for name, value in settings.items() for word in ("--set", _assignment(name, value))]
 
 
 def _assignment(name: str, value: object) -> str:

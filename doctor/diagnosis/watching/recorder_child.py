@@ -19,7 +19,7 @@ from typing import Any
 from ...evidence.proof.graph_child import Ggml, Observer
 from .hook_child import RECORD_FOLDER
 from .timing_child import Timer
-from .trace_child import Trace
+from .trace_child import Trace, described
 
 OBSERVED_STEPS = 2
 # An application that only embeds or ranks never takes a single-token step.
@@ -40,8 +40,7 @@ kept: list[Any] = []
 
 
 def died_of(error: BaseException) -> None:
-    missing = error.name if isinstance(error, ModuleNotFoundError) else None
-    save(uncaught={"text": f"{type(error).__name__}: {error}", "missing_module": missing})
+    save(uncaught=described(error))
 
 
 def ended() -> None:
@@ -62,6 +61,7 @@ def import_failed(module: Any, error: Exception) -> None:
         path = getattr(module, "__file__", None)
         save(
             error=f"{type(error).__name__}: {error}",
+            traceback=described(error)["traceback"],
             package=path and os.path.dirname(path),
             dependency=failed_dependency(error),
         )
@@ -102,7 +102,7 @@ def watch_arguments(llama: Any) -> None:
             original(self, *arguments, **named)
         except Exception as error:
             with suppress(Exception):
-                save(error=f"{type(error).__name__}: {error}")
+                save(error=f"{type(error).__name__}: {error}", traceback=described(error)["traceback"])
             raise
         finally:
             facts.update(arguments={}, ignored=[])

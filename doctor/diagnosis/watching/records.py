@@ -57,12 +57,13 @@ class LoadedModel:
     log: str = ""  # from its load to the next model's
 
 
-@dataclass(frozen=True)
-class Uncaught:
-    """The exception that ended a process."""
+@dataclass(frozen=True, kw_only=True)
+class Raised:
+    """An exception of the watched process."""
 
     text: str
-    missing_module: str | None = None
+    traceback: str = ""  # as Python prints it
+    through_binding: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +81,10 @@ class Record:
     library: str | None = None
     version: str | None = None
     error: str | None = None  # of importing the binding, or of Llama()
+    traceback: str = ""  # of that error
     dependency: str | None = None  # the other package whose import caused that error
-    uncaught: Uncaught | None = None
+    uncaught: Raised | None = None  # it ended the process
+    raised: Raised | None = None  # by a completion, which the application may have got past
     devices: dict[str, str] | None = None
     variables: dict[str, str] = field(default_factory=dict)
     cores: int | None = None

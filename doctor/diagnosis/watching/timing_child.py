@@ -227,6 +227,9 @@ class Timer:
             stopwatch.enter()
             try:
                 result = original(llama, *arguments, **named)
+            except Exception as error:
+                self.trace.note_raised(error)
+                raise
             finally:
                 stopwatch.leave()
                 self.save()
@@ -244,6 +247,9 @@ class Timer:
                     chunk = next(chunks)
                 except StopIteration:
                     return
+                except Exception as error:
+                    self.trace.note_raised(error)
+                    raise
                 finally:
                     stopwatch.leave()
                 yield chunk

@@ -11,10 +11,12 @@ import json
 import os
 import sys
 import time
+import traceback
 from contextlib import suppress
 from typing import Any
 
 MOST_LOG_BYTES = 8 << 20
+MOST_TRACEBACK_CHARACTERS = 16000
 DEVICE_VARIABLES = ("CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE", "GGML_", "ONEAPI_DEVICE", "LLAMA_CPP_LIB")
 # The size of the state file is a sum of these. Setting a size takes one system call, and no room on the disk.
 IN_ENGINE, OUT_OF_DATE = 1, 2
@@ -49,6 +51,10 @@ class Trace:
             self.set_state(OUT_OF_DATE, holds=True)
         else:
             self.set_state(OUT_OF_DATE, holds=False)
+
+    def note_raised(self, error: Exception) -> None:
+        with suppress(Exception):
+            self.save(raised=described(error))
 
     def write_record(self, more: dict[str, Any]) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
@@ -93,6 +99,16 @@ class Trace:
             return function(*arguments)
         finally:
             self.set_state(IN_ENGINE, holds=False)
+
+
+def described(error: BaseException) -> dict[str, Any]:
+    """An exception, as Raised in records.py reads it."""
+    printed = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return {
+        "text": f"{type(error).__name__}: {error}",
+        "traceback": printed[-MOST_TRACEBACK_CHARACTERS:],
+        "through_binding": f"{os.sep}llama_cpp" in printed,
+    }
 
 
 def replace(source: str, destination: str) -> None:

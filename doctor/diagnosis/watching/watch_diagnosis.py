@@ -1,16 +1,21 @@
 """From the records of a watched application to a diagnosis of each of its processes."""
 
 import os
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...engine_facts import Engine
+from ...engines.bundles import engine_of_bundle
 from ...engines.inspection import inspect_installation, with_libraries
 from ...engines.target_choice import target_python
 from ...errors import DoctorError
+from ...evidence.logs.explanation import explain_text
+from ...evidence.logs.known import KnownRun
 from ...evidence.logs.standing import WORST_FIRST
+from ...evidence.setup_fixes import with_fix
 from ...facts import Machine, Target
 from ...findings import OFFLOADED, Finding, GpuPolicy, Verdict, about, finding
 from ...machine.observing import live_host, probe_machine
@@ -22,13 +27,10 @@ from ..checks import differing_neighbours
 from ..diagnose import DiagnoseOptions, Diagnosis, conclude, diagnose
 from ..static_checks import check_driver, check_gpu, check_package, check_python
 from .advice import Advisor, Launch
+from .application_failures import engine_failure, own_failure
 from .model_verdicts import (
-    CRASHES,
     ModelUse,
-    engine_failure,
-    judge_log,
     judge_model,
-    own_failure,
     unused_speed,
     with_arguments_that_fit,
     without_line_numbers,
@@ -92,7 +94,7 @@ def interpret(run: WatchedRun, policy: GpuPolicy, launch: Launch) -> WatchResult
         processes = [each for each in processes if each.alive or each.diagnosis.verdict not in OFFLOADED]
         unseen = "The process that had a model on the GPU has ended."
     if not processes:
-        diagnosis = _of_a_program("unknown", [_unseen(unseen, run, subject)], run, subject)
+        diagnosis = _without_traces(unseen, run, subject, launch)
         processes.append(WatchedProcess(diagnosis=diagnosis))
     return WatchResult(tuple(processes))
 
@@ -112,7 +114,7 @@ def _python_process(advisor: Advisor, run: WatchedRun, host: Host) -> WatchedPro
     loaded = [model for model in record.models if model.loaded]
     judged = [judge_model(model, advisor) for model in loaded]
     uses = tuple(use for use, _ in judged)
-    failure = with_arguments_that_fit(engine_failure(record, run.ending), advisor)
+    failure = with_arguments_that_fit(engine_failure(advisor, run.ending), advisor)
     # An application may try for an optional engine or model, and go on without it.
     went_on = not run.ending.status and not any(model.failure for model in record.models)
     handled = went_on and (bool(judged) or not record.package)
@@ -127,13 +129,15 @@ def _python_process(advisor: Advisor, run: WatchedRun, host: Host) -> WatchedPro
     verdict: Verdict = min(verdicts, key=WORST_FIRST.index, default="unknown")
 
     findings = _at_most_warnings(failure) if handled else list(failure)
-    findings += [found for _, model_findings in judged for found in model_findings]
+    may_have_crashed = len(run.records) == 1 and not (failure or clash)
+    own_error = own_failure(advisor, run.ending, may_have_crashed=may_have_crashed)
+    # The log alone says less about a failure than the exception that followed it.
+    told = {found.code for found in (*failure, *own_error)}
+    if any(found.fix for found in (*failure, *own_error)):
+        told.add("cause-not-shown")
+    findings += [found for _, of_model in judged for found in of_model if found.code not in told]
     findings += no_layers_asked_for(advisor)
-    own_error = own_failure(record, subject)
-    if run.ending.crash in CRASHES and len(run.records) == 1 and not (failure or clash or own_error):
-        message = f"The application ended with {run.ending.crash}, outside any call of the engine."
-        own_error = [finding("application-failed", message, severity="info")]
-    findings += own_error
+    findings += [found for found in own_error if not any(found.code == other.code for other in failure)]
     findings += _advice_on_settings(advisor)
     for model, use in zip(loaded, uses, strict=True):
         if use.verdict in OFFLOADED and verdict != "failed":
@@ -248,21 +252,44 @@ def _not_shown(message: str, subject: Subject, *, evidence: Iterable[str] = (), 
 
 
 def _program(log: ProgramLog, run: WatchedRun, subject: Subject) -> WatchedProcess:
-    told = judge_log(log.text, subject)
+    told = explain_text(log.text + _last_words(run), subject.policy, KnownRun.of(subject))
     verdict, findings = told.verdict, [without_line_numbers(found) for found in told.findings]
     if log.overwritten and verdict not in ("failed", "cpu"):
         message = "Several of llama.cpp's programs started at once, and wrote over each other's log."
         verdict = "unknown"
         findings = [_not_shown(message, subject, remedy="Start each of them under a watch of its own.")]
-    diagnosis = replace(_of_a_program(verdict, findings, run, subject), log=log.text)
+    diagnosis = replace(_of_a_program(verdict, findings, subject), log=log.text)
     idle = diagnosis.verdict == "unknown" and not told.models and not log.overwritten
     return WatchedProcess(diagnosis=diagnosis, alive=log.alive, idle=idle)
 
 
-def _of_a_program(verdict: Verdict, findings: list[Finding], run: WatchedRun, subject: Subject) -> Diagnosis:
-    if run.ending.crash == "SIGILL":
-        verdict = "failed"
-        findings = [finding("cpu-instruction-unsupported", "The program hit an illegal instruction.")]
+def _last_words(run: WatchedRun) -> str:
+    """What a shell adds to the output of a program that hit an illegal instruction."""
+    return "\nIllegal instruction\n" if run.ending.crash == "SIGILL" else ""
+
+
+def _without_traces(message: str, run: WatchedRun, subject: Subject, launch: Launch) -> Diagnosis:
+    """For a command that left no record and no log. Its ending or its files may still show a cause."""
+    causes = []
+    if words := _last_words(run):
+        causes = list(explain_text(words, known=KnownRun.of(subject)).findings)
+    elif run.ending.status and launch.command:
+        causes = _faults_of_bundle(launch.command[0], subject)
+    if causes:
+        return _of_a_program("failed", list(map(without_line_numbers, causes)), subject)
+    return _of_a_program("unknown", [_unseen(message, run, subject)], subject)
+
+
+def _faults_of_bundle(program: str, subject: Subject) -> list[Finding]:
+    """A frozen application cannot be watched, but its files show whether it has the engine's libraries."""
+    engine = engine_of_bundle(Path(shutil.which(program) or program).absolute())
+    if engine is None or not engine.damage:
+        return []
+    subject = replace(subject, engine=engine)
+    return [with_fix(found, subject) for found in check_package(subject).findings]
+
+
+def _of_a_program(verdict: Verdict, findings: list[Finding], subject: Subject) -> Diagnosis:
     return Diagnosis(verdict, (Link("Application", tuple(findings)),), subject)
 
 

@@ -1,135 +1,16 @@
 """The causes that a run's messages name, with each consequence folded under its cause."""
 
-import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import get_args
 
-from ... import recipes
-from ...planning.cmake_options import newest_name
-from .fixes import runtime_release
+from ...findings import Fix
+from .binding_causes import RUN_DECIDERS
+from .deciders import DECIDERS, Decision
+from .known import BINDING
 from .rules import UNDECIDED, Effect, Signature, about
 from .runs import LoggedRun
 from .scanning import Hit
-
-_LEGACY_MAGIC = ("ggml", "ggmf", "ggjt", "ggla")
-_OTHER_MAGIC = (
-    ("vers", "a Git LFS pointer"),
-    ("<", "a web page"),
-    ("PK", "a ZIP archive, such as a PyTorch checkpoint"),
-    ("{", "JSON"),
-)
-_ENGINE_LIBRARY = r"(?:lib)?(?:llama|ggml|mtmd|llava)"
-# Linked by llama.cpp's own builds, and packaged by every distribution: OpenMP, downloads and BLAS.
-_SYSTEM_LIBRARY = r"lib(?:gomp|omp|curl|ssl|crypto|openblas|blas|stdc\+\+|gcc_s|OpenCL|clblast|nccl)\b"
-_SIZE = r"(?i)\d+(?:\.\d+)? (?:[KMG]i)?B"
-_CROWDING_SHARE = 0.75
-
-
-@dataclass(frozen=True)
-class Decision:
-    code: str
-    message: str
-    fix: str = ""  # an entry of fixes.toml other than the code's own
-    values: dict[str, str] = field(default_factory=dict)  # for the fix to quote
-
-
-def _library(signature: Signature, fields: dict[str, str]) -> Decision | None:
-    name = re.split(r"[\\/]", fields["library"])[-1]
-    if "musl" in name:
-        message = f"The binary needs {name}: it was built for musl, and this system has none."
-        return Decision("libc-mismatch", message)
-    message, values = signature.says.format(library=name), {"library": name}
-    if code := recipes.libraries().code_if_missing(name):
-        if release := runtime_release(name):
-            values["runtime"] = release
-        return Decision(code, message, values=values)
-    if re.match(_ENGINE_LIBRARY, name):
-        return Decision(signature.code, message, values=values)
-    if re.match(_SYSTEM_LIBRARY, name):
-        return Decision(signature.code, f"{message} It comes from the system.", "system-library", values)
-    return Decision(signature.code, f"{message} It is not one of the engine's.", "foreign-library", values)
-
-
-def _architecture(signature: Signature, fields: dict[str, str]) -> Decision | None:
-    number = fields["architecture"]
-    known = recipes.cuda().architectures.get(number)
-    oldest_current = min(int(name) for name, span in recipes.cuda().architectures.items() if not span.last)
-    if int(number) < oldest_current:
-        message = f"This nvcc no longer builds for architecture {number}."
-        if known and known.last:
-            message += f" CUDA {known.last} is the last that does."
-        return Decision("gpu-too-old-for-toolkit", message)
-    message = signature.says.format(architecture=number)
-    if known:
-        message += f" It needs CUDA {known.first} or later."
-    return Decision(signature.code, message)
-
-
-def _magic(signature: Signature, fields: dict[str, str]) -> Decision | None:
-    magic = fields.get("magic", "")
-    if digits := fields.get("hex"):
-        magic = int(digits, 16).to_bytes(4, "little").decode("latin-1").strip("\0")
-    if magic[:4][::-1] in _LEGACY_MAGIC or magic[:4] in _LEGACY_MAGIC:
-        return Decision("model-legacy-ggml", "The model is in a GGML format from before GGUF.")
-    if magic == "GGUF":
-        return Decision(
-            "model-newer-than-runtime", "The model is a GGUF file, and this engine is from before GGUF."
-        )
-    if not magic:
-        return Decision("model-incomplete", "The model file begins with zeros: its header was never written.")
-    for start, kind in _OTHER_MAGIC:
-        if magic.startswith(start):
-            return Decision(signature.code, f"{signature.says} It looks like {kind}.")
-    return Decision(signature.code, signature.says)
-
-
-def _option(signature: Signature, fields: dict[str, str]) -> Decision | None:
-    """CMake lists every variable that it did not use. Only a backend's switch costs the GPU."""
-    switches = {recipe.option for recipe in recipes.backends().values()}
-    for name in re.findall(r"\w+", fields["options"]):
-        if newest_name(name) in switches:
-            return Decision(signature.code, signature.says.format(options=name))
-    return None
-
-
-def _threads(signature: Signature, fields: dict[str, str]) -> Decision | None:
-    if int(fields["threads"]) > int(fields["cpus"]) > 0:
-        return Decision(signature.code, signature.says.format_map(fields))
-    return None
-
-
-def _toolkit(signature: Signature, fields: dict[str, str]) -> Decision | None:
-    limits = recipes.cuda().limits(fields["version"])
-    if not (limits and limits.miscompiles):
-        return None
-    return Decision(signature.code, signature.says.format(why=limits.miscompiles, **fields))
-
-
-def _reserve(signature: Signature, fields: dict[str, str]) -> Decision | None:
-    """Each GPU gives up the reserve, so it is the cause only if it takes most of the freest one."""
-    if sum(_bytes(fields["reserve"])) < _CROWDING_SHARE * max(_bytes(fields["available"]), default=math.inf):
-        return None
-    most_free = max(re.findall(_SIZE, fields["available"]), key=_bytes)
-    return Decision(signature.code, signature.says.format(reserve=fields["reserve"], available=most_free))
-
-
-def _bytes(sizes: str) -> list[float]:
-    """Every size in a text such as "7.5 GiB 512.0 MiB"."""
-    pairs = (size.upper().split() for size in re.findall(_SIZE, sizes))
-    return [float(number) * 1024 ** "BKMG".index(unit[0]) for number, unit in pairs]
-
-
-DECIDERS: dict[str, Callable[[Signature, dict[str, str]], Decision | None]] = {
-    "library": _library,
-    "architecture": _architecture,
-    "magic": _magic,
-    "option": _option,
-    "threads": _threads,
-    "toolkit": _toolkit,
-    "reserve": _reserve,
-}
 
 _RANK = get_args(Effect)
 _MOST_HITS = 3
@@ -149,12 +30,17 @@ class Cause:
     values: dict[str, str] = field(default_factory=dict)  # what the message said, for the fix to quote
     despite_devices: bool = False
     independent: bool = False
+    last_resort: bool = False
+    remedy: Fix | None = None  # in place of any entry of fixes.toml
 
 
 def causes_in(run: LoggedRun) -> list[Cause]:
     """One cause for each code. Those that stopped the run come first, and the rest in the log's order."""
     by_code: dict[str, Cause] = {}
-    decided = (cause for cause in _named(run) if cause.code != UNDECIDED)
+    named = list(_named(run))
+    if any(cause.effect == "fatal" and not cause.last_resort and not _is_vague(cause) for cause in named):
+        named = [cause for cause in named if not cause.last_resort]
+    decided = (cause for cause in named if cause.code != UNDECIDED)
     # Of two messages with one code, the one with a fix of its own is the more exact.
     for cause in sorted(
         decided, key=lambda cause: (cause.tentative, _rank(cause), not cause.fix, cause.line)
@@ -165,6 +51,10 @@ def causes_in(run: LoggedRun) -> list[Cause]:
                 first, hits=first.hits + cause.hits, line=min(first.line, cause.line)
             )
     return folded(sorted(by_code.values(), key=lambda cause: (_rank(cause), cause.line)))
+
+
+def _is_vague(cause: Cause) -> bool:
+    return cause.code == UNDECIDED and cause.tentative
 
 
 def candidates_in(run: LoggedRun, effect: Effect) -> Cause | None:
@@ -180,22 +70,34 @@ def _rank(cause: Cause) -> int:
 def _named(run: LoggedRun) -> Iterator[Cause]:
     for signature in filter(run.applies, run.suspects):
         for hit in run.suspects[signature].values():
-            if decision := _decision(signature, hit):
+            if decision := _decision(signature, hit, run):
+                values = hit.fields | decision.values
+                if signature.turn_on:
+                    values["turn_on"] = signature.turn_on
                 yield Cause(
                     decision.code,
                     decision.message,
                     signature.effect,
-                    hits=(hit, *map(run.mark, signature.needs)),
+                    hits=(hit, *map(run.mark, _worth_quoting(signature))),
                     line=hit.number,
                     tentative=signature.tentative,
                     fix=decision.fix or signature.fix,
-                    values=hit.fields | decision.values,
+                    values=values,
                     despite_devices=signature.despite_devices,
                     independent=signature.independent,
+                    last_resort=signature.last_resort,
+                    remedy=decision.remedy,
                 )
 
 
-def _decision(signature: Signature, hit: Hit) -> Decision | None:
+def _worth_quoting(signature: Signature) -> list[str]:
+    """The marks that it needs, without those that only say whose output this is."""
+    return [name for name in signature.needs if name not in (BINDING, "binding-frame")]
+
+
+def _decision(signature: Signature, hit: Hit, run: LoggedRun) -> Decision | None:
+    if signature.decide in RUN_DECIDERS:
+        return RUN_DECIDERS[signature.decide](signature, hit.fields, run)
     if signature.decide:
         return DECIDERS[signature.decide](signature, hit.fields)
     return Decision(signature.code, signature.says.format_map(hit.fields))

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 from typing import BinaryIO
 
-from ...findings import DEFAULT_POLICY, Finding, GpuPolicy, Severity, Verdict, finding, has_error
+from ...findings import DEFAULT_POLICY, Finding, Fix, GpuPolicy, Severity, Verdict, finding, has_error
 from ...machine.redaction import without_credentials
 from .causes import Cause, candidates_in
-from .fixes import fix_text
+from .fixes import Situation, fix_commands, fix_text
+from .known import NOTHING_KNOWN, ExactFix, KnownRun
 from .offload import devices_in_use
 from .rules import UNDECIDED, Effect, Signature, about
 from .runs import LoggedRun, split_runs
 from .scanning import CHUNK, Hit, batches, decoded_chunks, scan
-from .standing import Judgement, Standing, application_of, last_errors, situation_of, standing_of, system_of
+from .standing import Judgement, Standing, last_errors, situation_of, standing_of, system_of
 
 _LONGEST = 300
 _LEAD = 80
@@ -60,12 +61,8 @@ def cause_not_shown(last: Judgement) -> Finding:
         message, hits = candidates.message, [*candidates.hits, *hits]
         fix, values = candidates.fix or fix, candidates.values
     situation = situation_of(last.run, values)
-    commands = []
-    if fix == "more-build-output" and situation.application.managed:
-        commands = ["llama-doctor setup"]
-    elif fix == "more-output" and situation.application.managed:
-        commands = ["llama-doctor diagnose"]
-    elif fix == "more-output":
+    commands = fix_commands(fix, situation)
+    if fix == "more-output" and not situation.application.managed:
         commands = ["llama-doctor detect"]
     remedy = fix_text(fix, situation)
     return finding(
@@ -153,17 +150,30 @@ class Explanation:
     models: tuple[ModelInLog, ...] = ()  # worst first; empty if the log comes to none
 
 
-def explain_text(text: str, policy: GpuPolicy = DEFAULT_POLICY) -> Explanation:
+def explain_text(
+    text: str, policy: GpuPolicy = DEFAULT_POLICY, known: KnownRun = NOTHING_KNOWN
+) -> Explanation:
     """Explains a log that is already in memory."""
+    return _explain(standing_in(text, known, policy), policy)
+
+
+def standing_in(text: str, known: KnownRun, policy: GpuPolicy = DEFAULT_POLICY) -> Standing:
     chunks = (text[start : start + CHUNK] for start in range(0, len(text), CHUNK))
-    return _explain(chunks, policy)
+    return _standing(chunks, known, policy)
+
+
+def _standing(chunks: Iterable[str], known: KnownRun, policy: GpuPolicy) -> Standing:
+    return standing_of(split_runs(scan(batches(chunks)), known), policy)
 
 
 def explain_stream(
-    stream: BinaryIO, policy: GpuPolicy = DEFAULT_POLICY, name: str = "The input"
+    stream: BinaryIO,
+    policy: GpuPolicy = DEFAULT_POLICY,
+    name: str = "The input",
+    known: KnownRun = NOTHING_KNOWN,
 ) -> Explanation:
     """Raises InputError if the stream is empty or not text."""
-    return _explain(decoded_chunks(stream, name), policy)
+    return _explain(_standing(decoded_chunks(stream, name), known, policy), policy)
 
 
 def bears_on_the_verdict(text: str) -> bool:
@@ -172,8 +182,7 @@ def bears_on_the_verdict(text: str) -> bool:
     return any(isinstance(rule, Signature) or rule.kind in _TELLING_FACTS for rule in rules)
 
 
-def _explain(chunks: Iterable[str], policy: GpuPolicy) -> Explanation:
-    standing = standing_of(split_runs(scan(batches(chunks))), policy)
+def _explain(standing: Standing, policy: GpuPolicy) -> Explanation:
     worst = standing.judgements[0]
     services = standing.services.values()
     facts = _facts(worst, sum(service.runs for service in services))
@@ -213,17 +222,20 @@ def _findings(last: Judgement, policy: GpuPolicy) -> list[Finding]:
     if last.explained and causes and last.verdict in ("failed", "cpu"):
         outcome = last.run.errors if last.verdict == "failed" else last.placement.hits
         causes[0] = replace(causes[0], consequences=(*causes[0].consequences, *outcome))
-    findings = [_finding(cause, last.run, _severity(cause, last, policy)) for cause in causes]
+    findings = [finding_of(cause, last.run, severity_of(cause, last, policy)) for cause in causes]
     if not last.explained:
         findings.insert(0, cause_not_shown(last))
     elif last.verdict != "failed" and not causes and last_errors(last.run, last.placement):
         findings.append(later_error(last))
     if policy.required and last.verdict not in ("gpu", "partial") and not has_error(findings):
         findings.append(_gpu_required(last))
+    elif last.run.known.expects_gpu and last.verdict == "cpu" and not has_error(findings):
+        remedy = "Check the options and variables that the program was started with."
+        findings.append(finding("gpu-not-used", "The log shows a model on the CPU.", remedy=remedy))
     return findings + [_note(cause, "") for cause in last.harmless]
 
 
-def _severity(cause: Cause, last: Judgement, policy: GpuPolicy) -> Severity:
+def severity_of(cause: Cause, last: Judgement, policy: GpuPolicy) -> Severity:
     if cause.effect == "hazard":
         return "error" if last.verdict in ("failed", "cpu") else "warning"
     if cause.effect != "warning":
@@ -231,30 +243,44 @@ def _severity(cause: Cause, last: Judgement, policy: GpuPolicy) -> Severity:
     if not last.explained:  # the first warning is read as the root cause, and this one is not it
         return "info"
     costs_gpu = last.verdict == "cpu" and about(cause.code).hides_gpu
-    if costs_gpu and (policy.required or cause.code != "cpu-only-build"):
+    if costs_gpu and (policy.required or last.run.known.expects_gpu or cause.code != "cpu-only-build"):
         return "error"
     return "warning"
 
 
-def _finding(cause: Cause, run: LoggedRun, severity: Severity) -> Finding:
+def finding_of(cause: Cause, run: LoggedRun, severity: Severity) -> Finding:
     named_at = min((hit.number for hit in cause.hits if hit), default=0)
     deciding = quoted((*cause.hits, *(hit for hit in cause.consequences if hit and hit.number < named_at)))
     labels = {line.partition(":")[0] for line in deciding}
     following = [line for line in quoted(cause.consequences) if line.partition(":")[0] not in labels]
-    situation = situation_of(run, cause.values)
-    offers_setup = about(cause.code).fixed_by_setup and not cause.fix and situation.application.managed
-    commands = ["llama-doctor setup"] if offers_setup else []
     found = finding(
         cause.code,
         without_credentials(cause.message),
         evidence=[*deciding, *(f"as a result, {line}" for line in following[:_MOST_CONSEQUENCES])],
-        commands=commands,
-        remedy=fix_text(cause.fix or cause.code, situation),
         severity=severity,
     )
-    if offers_setup and found.fix and (place := situation.application.where_to_run_setup):
-        return replace(found, fix=replace(found.fix, text=f"{found.fix.text} {place}"))
-    return found
+    return replace(found, fix=_fix(cause, found.fix, situation_of(run, cause.values)))
+
+
+def _fix(cause: Cause, usual: Fix | None, situation: Situation) -> Fix | None:
+    """`usual` is the catalogue's."""
+    name = cause.fix or cause.code
+    text, commands = fix_text(name, situation), fix_commands(name, situation)
+    if cause.remedy:
+        text, commands = cause.remedy.text, list(cause.remedy.commands)
+    text = text or (usual.text if usual else None)
+    if text is None:
+        return None
+    application = situation.application
+    # A command that has seen the machine words its own setup command.
+    if not situation.known.observed:
+        if about(cause.code).fixed_by_setup and application.managed and not cause.fix:
+            commands.append("llama-doctor setup")
+        if application.where_to_run_setup and any(line.startswith("llama-doctor") for line in commands):
+            text += f" {application.where_to_run_setup}"
+    if cause.fix:
+        return ExactFix(text, tuple(commands))
+    return Fix(text, tuple(commands))
 
 
 def _note(cause: Cause, lead: str) -> Finding:
@@ -281,6 +307,6 @@ def _facts(last: Judgement, count: int) -> LogFacts:
         layers_total=run.number("offloaded", "total"),
         weights_bytes=tuple(run.weights.sizes.items()),
         evidence=tuple(quoted(last.placement.hits)),
-        application=application_of(run),
+        application=run.application,
         system=system_of(run),
     )

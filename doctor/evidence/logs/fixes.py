@@ -2,6 +2,7 @@
 
 A fix is a list of sentences. `{name}` in one stands for a term of the application or a value from
 the log, and a sentence is left out if either is missing, so a fix never guesses a number.
+The same holds for its commands, in which each value becomes one word, quoted for the user's shell.
 """
 
 import re
@@ -13,8 +14,11 @@ from importlib.resources import files
 
 import msgspec
 
+from ... import shells
 from ...findings import Finding, Fix
+from ...machine.redaction import MASK
 from ...recipe_schema import Table
+from .known import NOTHING_KNOWN, KnownRun
 from .rules import ANY_PROGRAM, Advice, KnownApplication, Sentence, applications
 
 _PLACEHOLDER = r"\{(\w+)\}"
@@ -22,6 +26,7 @@ _PLACEHOLDER = r"\{(\w+)\}"
 
 class _FixesFile(Table, frozen=True):
     fixes: dict[str, Advice]
+    commands: dict[str, tuple[str | Sentence, ...]]
     runtimes: dict[str, str]
 
 
@@ -30,6 +35,7 @@ class Situation:
     application: KnownApplication
     marks: frozenset[str] = frozenset()  # such as "windows" or "container"
     values: Mapping[str, str] = field(default_factory=dict)
+    known: KnownRun = NOTHING_KNOWN
 
 
 @cache
@@ -45,6 +51,28 @@ def fixes() -> dict[str, Advice]:
 def fix_text(name: str, situation: Situation) -> str | None:
     """The fix in this situation's terms, or None if the catalogue's remedy suits every program."""
     return _worded(fixes().get(name, ()), situation) or None
+
+
+def fix_commands(name: str, situation: Situation) -> list[str]:
+    """The fix's commands. They are for the binding, so another program gets none."""
+    if not situation.application.managed:
+        return []
+    lines = (_if_it_holds(line, situation) for line in _file().commands.get(name, ()))
+    return list(filter(None, (_command(line, situation) for line in lines if line)))
+
+
+def _command(line: str, situation: Situation) -> str:
+    known = situation.known
+    values = {**situation.values, "python": known.python or "python"}
+    words = [values.get(word[1:-1], "") if word.startswith("{") else word for word in line.split()]
+    # A report escapes control characters, and the command could then not be pasted.
+    if not all(word and word.isprintable() and MASK not in word for word in words):
+        return ""
+    if words[0] == "unset":
+        return shells.unset(words[1], known.shell)
+    if words[0] == "llama-doctor" and known.python:
+        words += ["--python", known.python]
+    return shells.command(words, known.shell)
 
 
 def in_terms_of(application: str, found: Finding, system: str = "") -> Finding:
@@ -71,11 +99,16 @@ def _worded(advice: Advice, situation: Situation) -> str:
     return " ".join(filter(None, (_sentence(sentence, situation) for sentence in sentences)))
 
 
+def _if_it_holds(sentence: str | Sentence, situation: Situation) -> str:
+    if isinstance(sentence, str):
+        return sentence
+    if not situation.marks.issuperset(sentence.needs) or situation.marks.intersection(sentence.unless):
+        return ""
+    return sentence.text
+
+
 def _sentence(sentence: str | Sentence, situation: Situation) -> str:
-    if isinstance(sentence, Sentence):
-        if not situation.marks.issuperset(sentence.needs) or situation.marks.intersection(sentence.unless):
-            return ""
-        sentence = sentence.text
+    sentence = _if_it_holds(sentence, situation)
     meanings = {name: _meaning(name, situation) for name in re.findall(_PLACEHOLDER, sentence)}
     if not all(meanings.values()):
         return ""

@@ -39,6 +39,7 @@ class KnownApplication(Table, frozen=True):
     terms: dict[str, Advice]
     patterns: tuple[str, ...] = ()
     managed: bool = False  # its engine is llama-cpp-python, which setup can replace
+    verbose_mark: str = "engine-log"  # a log with this mark has all that terms.more_output would add
     where_to_run_setup: str = ""  # a sentence, if it would otherwise miss the application's Python
 
 
@@ -108,7 +109,15 @@ FactKind = Literal[
 ]  # fmt: skip
 # The code of a signature that only narrows the cause down to some candidates.
 UNDECIDED = "cause-not-shown"
-_SIGNATURE_FILES = ("building", "loading", "nvidia", "devices", "memory", "models", "settings", "undecided")
+_SIGNATURE_FILES = (
+    "wheels", "building", "loading", "nvidia", "devices", "memory", "models", "bugs", "binding", "settings",
+    "undecided",
+)  # fmt: skip
+# Functions of deciders.py, and then of binding_causes.py.
+Decider = Literal[
+    "library", "architecture", "magic", "option", "threads", "toolkit", "reserve", "wheel-name",
+    "bug", "context", "model-name", "model-layout", "binding-name",
+]  # fmt: skip
 
 
 class Fact(Table, frozen=True):
@@ -136,9 +145,10 @@ class Signature(Table, frozen=True):
     despite_devices: bool = False  # a GPU that is listed afterwards does not overcome it
     independent: bool = False  # it stops a run whether or not the GPU was found
     in_response: bool = False  # it is about a model's words, which other signatures ignore
-    decide: Literal["library", "architecture", "magic", "option", "threads", "toolkit", "reserve"] | None = (
-        None
-    )
+    last_resort: bool = False  # it counts only if no other message says what stopped the run
+    decide: Decider | None = None
+    releases: tuple[str, str] | None = None  # of the binding: the first and the last that have this bug
+    turn_on: str = ""  # the argument of Llama() that cures it
 
 
 class _RulesFile(Table, frozen=True):

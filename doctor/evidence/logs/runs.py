@@ -10,7 +10,8 @@ from typing import TypeVar
 import msgspec
 
 from ... import recipes
-from .rules import UNDECIDED, Fact, Signature
+from .known import KnownRun
+from .rules import UNDECIDED, Fact, Signature, applications
 from .scanning import Hit
 
 # Whatever the log's size, a run keeps no more than this of each kind of fact.
@@ -59,6 +60,7 @@ class Process:
 
 @dataclass(kw_only=True)
 class LoggedRun:
+    known: KnownRun
     first_line: int = 1
     order: int = 0  # counts the log's messages, since a whole log can be one line
     service: str = ""
@@ -98,7 +100,19 @@ class LoggedRun:
         return None if value is None else int(value)
 
     def applies(self, signature: Signature) -> bool:
-        return all(map(self.mark, signature.needs)) and not any(map(self.mark, signature.unless))
+        return all(map(self._has, signature.needs)) and not any(map(self._has, signature.unless))
+
+    def _has(self, mark: str) -> bool:
+        return mark == self.known.application or self.mark(mark) is not None
+
+    @property
+    def application(self) -> str | None:
+        """A key of applications.toml. The log can narrow the binding down to an application that uses it."""
+        logged = next(filter(self.mark, applications()), None)
+        known = self.known.application
+        if known is None or (logged and applications()[logged].managed and applications()[known].managed):
+            return logged
+        return known
 
     @property
     def failed(self) -> bool:
@@ -115,16 +129,18 @@ class LoggedRun:
         return bool(self.weights.sizes or self.cache.sizes or self.layers.sizes or "offloaded" in self.latest)
 
 
-def split_runs(hits: Iterable[Hit]) -> Iterator[LoggedRun]:
+def split_runs(hits: Iterable[Hit], known: KnownRun) -> Iterator[LoggedRun]:
     """Yields each run once it is complete, and always at least one. Processes may write at the same time."""
-    services: dict[str, dict[str, LoggedRun]] = {"": {"": LoggedRun()}}  # the run that each process is in
+    services: dict[str, dict[str, LoggedRun]] = {"": {"": LoggedRun(known=known)}}  # each process's run
     speaker, runs, run = ("", ""), services[""], services[""][""]
     for order, hit in enumerate(hits, 1):
         if hit.speaker != speaker:
             speaker = service, process = hit.speaker
             runs = services[service] = _taken(services, service) or {}
             settings = next((other.settings for other in runs.values()), {})
-            run = _taken(runs, process) or LoggedRun(first_line=hit.number, order=order, settings=settings)
+            run = _taken(runs, process) or LoggedRun(
+                known=known, first_line=hit.number, order=order, settings=settings
+            )
             runs[process] = run
             run.service = service
             if len(runs) > _MOST_PROCESSES:
@@ -157,7 +173,12 @@ def _says_something(run: LoggedRun) -> bool:
 def _following(before: LoggedRun, fact: Fact, line: int, order: int) -> LoggedRun:
     shared = before.shares_memory if len(before.shares_memory) < _MOST else {}
     run = LoggedRun(
-        first_line=line, order=order, service=before.service, shares_memory=shared, settings=before.settings
+        known=before.known,
+        first_line=line,
+        order=order,
+        service=before.service,
+        shares_memory=shared,
+        settings=before.settings,
     )
     if fact.kind not in ("install", "process", "mark") and not before.process.exited:
         run.process = before.process

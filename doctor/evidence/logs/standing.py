@@ -17,29 +17,31 @@ from .scanning import Hit
 _SYSTEMS = ("linux", "windows", "macos")
 
 
-def application_of(run: LoggedRun) -> str | None:
-    return next(filter(run.mark, applications()), None)
-
-
 def system_of(run: LoggedRun) -> str | None:
-    return next(filter(run.mark, _SYSTEMS), None)
+    return run.known.system or next(filter(run.mark, _SYSTEMS), None)
 
 
 def situation_of(run: LoggedRun, of_cause: Mapping[str, str]) -> Situation:
     """`of_cause` holds the values in the message that named the cause, which outrank the run's."""
-    name = application_of(run) or ANY_PROGRAM
+    name = run.application or ANY_PROGRAM
     marks = {*run.marks, *run.settings} - {*applications(), *_SYSTEMS} | {name, system_of(run) or ""}
+    if run.known.observed:
+        marks.add("observed")
+    if run.mark(applications()[name].verbose_mark) or (run.known.observed and applications()[name].managed):
+        marks.add("verbose")
     values = {**_values(run), **of_cause}
     if capability := values.get("capability"):
         values["architecture"] = capability.replace(".", "")
     if override := recipes.hip().overrides.get(values.get("target", "")[:-1]):
         values["override"] = override
     safe = {key: without_credentials(value) for key, value in values.items()}
-    return Situation(applications()[name], frozenset(marks), safe)
+    return Situation(applications()[name], frozenset(marks), safe, run.known)
 
 
 def _values(run: LoggedRun) -> dict[str, str]:
     values: dict[str, str] = {}
+    if run.model:
+        values["model_file"] = run.model
     if len(run.devices) == 1:  # with several, the log does not say which one a message is about
         (device,) = run.devices.values()
         values |= {key: device.fields[key] for key in ("capability", "target") if key in device.fields}
@@ -222,7 +224,7 @@ def _weight(service: Service) -> tuple[bool, bool, tuple[int, int]]:
 def _is_of_an_engine(judgement: Judgement) -> bool:
     run = judgement.run
     signs = (run.loads, run.placed, run.devices, judgement.causes, run.mark("model-refused"))
-    return any(signs) or judgement.verdict == "cpu" or bool(run.mark("gpu-backend") or application_of(run))
+    return any(signs) or judgement.verdict == "cpu" or bool(run.mark("gpu-backend") or run.application)
 
 
 def _is_in_doubt(judgement: Judgement) -> bool:

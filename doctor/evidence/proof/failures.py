@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -16,7 +17,11 @@ from ...findings import Finding, finding
 from ...machine.observing import live_host
 from ...machine.system import probe_shell
 from ...wording import shown
+from ..logs.known import BINDING, KnownRun
 from .generation import Observation, ProofJob
+
+if TYPE_CHECKING:
+    from ..logs.failure_cause import LoggedFailure
 
 # glibc's elf/dl-version.c. Its quotes differ with the language.
 _LACKS_VERSION = re.compile(
@@ -169,33 +174,43 @@ def complaints(log: str) -> list[str]:
     return list(dict.fromkeys(line for line in lines if not noise.search(line)))[:5]
 
 
-def failure_of(seen: Observation, job: ProofJob) -> Finding | None:
-    """What stopped the generation, or None if it ran to its end."""
+def failure_of(seen: Observation, job: ProofJob, known: KnownRun | None = None) -> Finding | None:
+    """What stopped the generation, or None if it ran to its end. Only `watch` gives `known`."""
     if seen.stage == "done":
         return None
     if outside := _not_the_engines(seen, job):
         return outside
     when = f" {_STAGES[seen.stage]}" if seen.stage in _STAGES else ""  # a program reports no stage
-    evidence = complaints(seen.log)
+    evidence = complaints(seen.log.partition("Traceback (most recent call last)")[0])
     if seen.timed_out:
         return finding(
             "engine-hung", f"The engine did not finish in {job.timeout_s:g} s{when}.", evidence=evidence
         )
-    if seen.crash == "SIGILL":
-        return finding("cpu-instruction-unsupported", f"The engine hit an illegal instruction{when}.")
     what = f"crashed ({seen.crash or 'no report'}){when}"
     if seen.error:
         what = f"failed{when}: {seen.error}"
-    logged = _cause_in_log(seen)
     code = "model-load-failed" if seen.stage == "load" and seen.error else "engine-crashed"
-    if logged:
-        code = logged.code
     found = finding(code, f"The engine {what.rstrip('.')}.", evidence=evidence)
-    if logged and found.severity != "error":  # the code's usual fix is for a run that goes on
-        return replace(found, severity="error", message=f"{found.message} {logged.message}", fix=logged.fix)
-    if code == "wrong-python-environment":
-        return replace(found, message=f"{job.python} has no llama_cpp.")
+    logged = _cause_in_log(seen, known or _known_of_proof(seen, job))
+    if logged is None:
+        return found
+    cause = logged.finding
+    if cause.code == "wrong-python-environment":
+        return finding(cause.code, f"{job.python} has no llama_cpp.", evidence=evidence)
+    if logged.is_decided:
+        return replace(cause, message=f"{found.message} {cause.message}", evidence=found.evidence)
+    # The next steps are about the user's own model and settings, and a proof has chosen its own.
+    if known:
+        return replace(found, fix=cause.fix)
     return found
+
+
+def _known_of_proof(seen: Observation, job: ProofJob) -> KnownRun:
+    shell = probe_shell(live_host())
+    if seen.stage not in _STAGES:
+        return KnownRun(shell=shell, observed=True, application="llama-server")
+    python = job.python or None
+    return KnownRun(shell=shell, observed=True, application=BINDING, python=python, release=seen.version)
 
 
 def _not_the_engines(seen: Observation, job: ProofJob) -> Finding | None:
@@ -221,19 +236,19 @@ def _not_the_engines(seen: Observation, job: ProofJob) -> Finding | None:
         return finding("dependency-missing", message)
     lines = [line.strip()[:300] for line in how.splitlines() if line.strip()]
     message = f"llama_cpp needs {seen.dependency}, which fails to import under {job.python}."
-    remedy = (
-        f"Repair {seen.dependency}, or install another release of it, until `import {seen.dependency}` works."
-    )
+    from ..logs.fixes import Situation, fix_text
+    from ..logs.rules import applications
+
+    situation = Situation(applications()[BINDING], values={"module": seen.dependency})
+    remedy = fix_text("dependency-broken", situation)
     evidence = [*lines[:1], *lines[1:][-2:]]  # numpy's message is a page long, and ends with the cause
     return finding("dependency-broken", message, evidence=evidence, remedy=remedy)
 
 
-def _cause_in_log(seen: Observation) -> Finding | None:
-    from ..logs.explanation import explain_text
+def _cause_in_log(seen: Observation, known: KnownRun) -> "LoggedFailure | None":
+    from ..logs.failure_cause import cause_of_failure
 
-    explained = explain_text(f"{seen.log}\n{seen.error or ''}").findings
-    # A message that only says where the layers lie is not what stopped the engine.
-    for found in explained:
-        if found.severity == "error" and not found.has("placement") and found.code != "engine-crashed":
-            return found
-    return None
+    lines = [seen.log, seen.error or ""]
+    if seen.crash and not seen.error:
+        lines.append(f"{seen.crash}: the process ended")
+    return cause_of_failure("\n".join(lines), known)
