@@ -1,11 +1,14 @@
 """One failure gets one cause and one fix from explain, watch, run and diagnose."""
 
 import json
+import re
 import struct
 import subprocess
 import zipfile
 
 import pytest
+from llama_doctor.evidence.logs.explanation import explain_text
+from llama_doctor.evidence.logs.known import KnownRun
 from llama_doctor.evidence.proof.tiny_model import write_tiny_model
 
 from .support.cli import Result
@@ -28,9 +31,9 @@ def explained(doctor, *words):
 
 
 def answer(result):
-    """The first fault. Of its commands only the start counts, since explain does not know the Python."""
+    """The first fault. Its commands are without --python, which explain does not know."""
     fault = result.faults[0]
-    commands = [command.partition(" --python")[0] for command in fault["fix"]["commands"]]
+    commands = [re.sub(r" --python \S+", "", command) for command in fault["fix"]["commands"]]
     return fault["code"], fault["fix"]["text"], commands
 
 
@@ -50,7 +53,7 @@ def test_an_import_that_fails(doctor, venv, cpu_wheel, statement, code):
     venv.unpack(cpu_wheel)
     package = venv.site_packages / "llama_cpp/__init__.py"
     package.write_text(f"{statement}\n{package.read_text()}")
-    words = (venv.python, "-c", APPLICATION)
+    words = (venv.python, "-X", "faulthandler", "-c", APPLICATION)
     expected = answer(explained(doctor, *words))
     assert expected[0] == code
     assert answer(watched(doctor, "watch", *words)) == expected
@@ -89,13 +92,19 @@ def test_a_bug_is_not_blamed_on_a_release_that_lacks_it(doctor, venv, cpu_wheel)
 
 
 @pytest.mark.parametrize(
-    ("shell", "command"), [("bash", "unset LLAMA_CPP_LIB_PATH"), ("fish", "set -e LLAMA_CPP_LIB_PATH")]
+    ("shell", "log", "command"),
+    [
+        ("fish", "Shared library with base name 'llama' not found", "set -e LLAMA_CPP_LIB_PATH"),
+        (
+            "cmd",
+            r"Failed to load model from file: D:\a&b.gguf",
+            r'llama-doctor diagnose --model "D:\a&b.gguf"',
+        ),
+        ("powershell", "Failed to load model from file: $a.gguf", "llama-doctor diagnose --model '$a.gguf'"),
+    ],
 )
-def test_explain_writes_its_commands_for_the_users_shell(doctor, shell, command):
-    (doctor.cwd / "a.log").write_text("FileNotFoundError: Shared library with base name 'llama' not found\n")
-    assert (
-        doctor.with_env(SHELL=f"/bin/{shell}")("explain", "a.log").faults[0]["fix"]["commands"][0] == command
-    )
+def test_commands_are_written_for_the_users_shell(shell, log, command):
+    assert explain_text(log, known=KnownRun(shell=shell)).findings[0].fix.commands[0] == command
 
 
 def pyinstallers_program(path, *files):

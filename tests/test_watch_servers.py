@@ -197,7 +197,7 @@ def test_every_process_is_reported_and_the_worst_decides(project, venv):
 @pytest.mark.slow
 def test_an_application_that_dies_of_a_missing_module(project, venv):
     result = watch(project, *as_the_server(venv, "import uvicorn"))
-    assert result.summary == (1, "unknown", "application-failed")
+    assert result.summary == (1, "unknown", "extra-missing")
     assert "uvicorn" in result.faults[0]["message"]
     assert "--extra server" in result.faults[0]["fix"]["commands"][0]
 

@@ -86,7 +86,7 @@ def _cx_freeze_has_binding(lib: Path) -> bool:
 
 
 def _name(program: Path) -> str:
-    return f"The engine of {program.name}"
+    return f"{program.name}'s engine"
 
 
 def _engine(program: Path, freezer: str, roots: list[Path]) -> Engine:

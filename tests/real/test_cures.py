@@ -1,4 +1,4 @@
-"""Each test makes a real engine fail, carries out the fix that is printed, and sees the same script succeed."""
+"""Each test makes a real engine fail, carries out the printed fix, and sees the same script succeed."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ from ..support.packages import write_wheel
 
 pytestmark = pytest.mark.long
 
-FROM_THE_CACHE = ("--yes", "--from-source", "--backend", "cpu")
+ON_THE_CPU = ("--yes", "--from-source", "--backend", "cpu")
 LOAD = "from llama_cpp import Llama\nllm = Llama('model.gguf', n_threads=1{})\n"
 
 
@@ -29,7 +29,7 @@ class Project:
         write_tiny_model(doctor.cwd / "model.gguf")
 
     def install(self, version):
-        assert self.doctor("setup", *FROM_THE_CACHE, "--engine-version", version).status == 0
+        assert self.doctor("setup", *ON_THE_CPU, "--engine-version", version).status == 0
 
     def write(self, script):
         (self.doctor.cwd / "app.py").write_text(script)
@@ -89,7 +89,7 @@ def test_embedding_several_texts_on_an_old_release(old, verbose):
     old.write(LOAD.format(f", embedding=True, verbose={verbose}") + "assert len(llm.embed(['a', 'b'])) == 2")
     explained, watched = old.faults("release-has-bug")
     assert explained["fix"]["text"] == watched["fix"]["text"]
-    old.carry_out(watched, *FROM_THE_CACHE)
+    old.carry_out(watched, *ON_THE_CPU)
     assert old.succeeds()
 
 
@@ -105,7 +105,7 @@ def test_embedding_several_texts_on_an_old_release(old, verbose):
 def test_other_bugs_that_a_later_release_has_fixed(old, script):
     old.write(script)
     explained, _ = old.faults("release-has-bug")
-    old.carry_out(explained, *FROM_THE_CACHE)
+    old.carry_out(explained, *ON_THE_CPU)
     assert old.succeeds()
 
 
@@ -137,15 +137,31 @@ def test_a_long_prompt_that_the_application_gets_past(new):
     ]
 
 
-def test_an_adapter_that_is_silently_left_out(new):
-    new.write(LOAD.format(", lora_path='model.gguf', verbose=False") + "llm([5], max_tokens=3)")
-    assert ["LoRA" in fault["message"] for fault in new.watched()] == [True]
+@pytest.mark.parametrize(
+    ("arguments", "call", "code"),
+    [
+        (", lora_path='model.gguf'", "", "model-load-failed"),
+        ("", ", grammar=llama_cpp.LlamaGrammar.from_string('root ::= (')", "application-failed"),
+    ],
+    ids=["adapter", "grammar"],
+)
+def test_a_crash_whose_cause_only_the_log_has(new, arguments, call, code):
+    new.write(f"import llama_cpp\n{LOAD.format(arguments)}llm([5], max_tokens=3{call})")
+    explained, watched = new.faults(code)
+    assert explained["fix"] == watched["fix"]
+
+
+def test_watch_reports_a_warning_of_a_log_that_the_application_hides(new):
+    design = small_model(extra={"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["a b"]})
+    models.write_gguf(new.doctor.cwd / "model.gguf", design, loadable=True)
+    new.write(LOAD.format(", verbose=False") + "llm.eval([5])")
+    assert [fault["code"] for fault in new.watched()] == ["model-tokenizer-outdated"]
 
 
 def test_the_server_without_its_packages(new):
     new.command = (new.venv.python, "-m", "llama_cpp.server", "--help")
     explained, _ = new.faults("extra-missing")
-    new.carry_out(explained, *FROM_THE_CACHE)
+    new.carry_out(explained, *ON_THE_CPU)
     assert new.succeeds()
 
 
@@ -159,7 +175,7 @@ def test_a_handler_that_only_the_fork_has(new):
 def test_a_handler_of_a_later_release(old):
     old.write("from llama_cpp.llama_chat_format import Gemma4ChatHandler")
     _, watched = old.faults("application-failed")
-    old.carry_out(watched, *FROM_THE_CACHE)
+    old.carry_out(watched, *ON_THE_CPU)
     assert old.succeeds()
 
 
@@ -169,7 +185,7 @@ def test_a_stale_library_path(new, tmp_path, holds):
     if holds == "another release":
         other = Environment.create(tmp_path / "other")
         choices = ("--engine-version", "0.3.16", "--python", other.python)
-        assert new.doctor("setup", *FROM_THE_CACHE, *choices).status == 0
+        assert new.doctor("setup", *ON_THE_CPU, *choices).status == 0
         folder = other.site_packages / "llama_cpp/lib"
     new.write(LOAD.format(""))
     new.doctor = new.doctor.with_env(LLAMA_CPP_LIB_PATH=folder)
@@ -228,7 +244,7 @@ def test_a_model_of_a_later_release_whose_log_the_application_hides(old):
     assert (explained["code"], watched["code"]) == ("model-load-failed", "model-newer-than-runtime")
     checked = old.doctor(*shlex.split(explained["fix"]["commands"][0])[1:])
     assert checked.cause == "model-newer-than-runtime"
-    old.carry_out(watched, *FROM_THE_CACHE)
+    old.carry_out(watched, *ON_THE_CPU)
     assert old.succeeds()
 
 

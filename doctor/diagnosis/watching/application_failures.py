@@ -26,7 +26,7 @@ def engine_failure(advisor: Advisor, ending: Finished) -> list[Finding]:
         crash = ending.crash
     broken = next((model for model in record.models if model.failure), None)
     if not (broken or record.error or refused or crash):
-        return []
+        return _killed_in_the_engine(advisor, ending)
     error = record.error
     if broken:
         stage, error, crash = "generate", broken.failure, None
@@ -47,6 +47,15 @@ def engine_failure(advisor: Advisor, ending: Finished) -> list[Finding]:
     seen = Observation(stage=stage, error=error, crash=crash, log=log, dependency=record.dependency)
     failure = failure_of(seen, ProofJob(python=record.python), advisor.known)
     return [failure] if failure else []
+
+
+def _killed_in_the_engine(advisor: Advisor, ending: Finished) -> list[Finding]:
+    """A model that takes all memory is killed while it loads. One that was at work may have been stopped."""
+    loading = any(model.loaded is None for model in advisor.record.models)
+    if ending.crash != "SIGKILL" or not loading:
+        return []
+    logged = cause_of_failure("Killed", advisor.known)  # as a shell says it
+    return [logged.finding] if logged else []
 
 
 def own_failure(advisor: Advisor, ending: Finished, *, may_have_crashed: bool) -> list[Finding]:
