@@ -17,6 +17,7 @@ from llama_doctor import findings
 from llama_doctor.evidence.logs import rules
 from llama_doctor.evidence.logs.explanation import explain_stream, explain_text
 from llama_doctor.evidence.logs.fixes import Situation, fix_text, fixes, in_terms_of
+from llama_doctor.evidence.logs.known import KnownRun
 from llama_doctor.evidence.logs.rules import Sentence, applications, compiled, folded
 from llama_doctor.evidence.logs.scanning import CHUNK, batches, scan
 from llama_doctor.findings import GpuPolicy
@@ -24,7 +25,7 @@ from llama_doctor.findings import GpuPolicy
 PUBLIC = Path(__file__).parents[2] / "shared/logs"
 OUT_OF_MEMORY = "ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory\n"
 VALUES = dict.fromkeys(
-    ("turn_on", "module", "package", "tokens", "inside", "named", "folder", "release"), "x"
+    ("turn_on", "module", "package", "tokens", "inside", "named", "folder", "release", "first_release"), "x"
 )
 
 
@@ -62,7 +63,7 @@ def test_each_message_alone_gives_its_answer():
 @pytest.mark.parametrize(("heading", "log"), ADVICE, ids=lambda text: text[:50])
 def test_the_fix_is_in_the_programs_terms(heading, log):
     expected, application, *phrases = heading.split(" | ")
-    result = explain_text(log)
+    result = explain_text(log, known=KnownRun(shell="bash"))
     first = result.findings[0]
     advice = " ".join([first.message, first.fix.text, *first.fix.commands])
     assert (summary(result), str(result.facts.application)) == (expected, application)
@@ -75,7 +76,7 @@ def test_setup_is_never_advised_for_an_engine_that_it_does_not_manage(name):
         applications()[name], frozenset({name}), {"library": "x", "variable": "x", "stray": "x"} | VALUES
     )
     signatures = [rule for rule in rules.rules() if isinstance(rule, rules.Signature)]
-    for key in {*fixes(), *(signature.code for signature in signatures)}:
+    for key in {*fixes(), *(signature.code for signature in signatures if not signature.fix)}:
         remedy = fix_text(key, situation) or findings.catalogue()[key].remedy
         assert not re.search(r"setup|--backend|--toolchain|--engine-version", remedy or ""), key
 
@@ -90,7 +91,7 @@ def test_a_finding_of_diagnose_gets_the_programs_own_fix():
 def test_the_fixes_use_known_names_terms_values_and_marks():
     signatures = [rule for rule in rules.rules() if isinstance(rule, rules.Signature)]
     chosen_in_code = {"system-library", "foreign-library", "more-output", "more-build-output"}
-    chosen_in_code |= {"beyond-training", "newest-release"}
+    chosen_in_code |= {"beyond-training", "newest-release", "later-release"}
     named = {signature.fix for signature in signatures if signature.fix} | chosen_in_code
     assert named <= fixes().keys() <= named | findings.catalogue().keys()
     terms = applications()["any"].terms.keys()

@@ -10,11 +10,8 @@ from typer import Argument
 
 from ..errors import unreadable, usage_error
 from ..evidence.logs.explanation import Explanation, explain_stream
-from ..evidence.logs.known import KnownRun
 from ..evidence.logs.rules import applications
 from ..findings import GpuPolicy
-from ..machine.observing import live_host
-from ..machine.system import probe_shell
 from ..text_report import row, rows, wrapped
 from . import options
 from .running import reporting
@@ -70,10 +67,9 @@ def explain(
     with reporting("explain", json=json, junit=junit) as outcome:
         outcome.data["verdict"] = "unknown"
         name = "Standard input" if log == "-" else log
-        known = KnownRun(shell=probe_shell(live_host()))
         try:
             with _opened(log) as stream:
-                result = explain_stream(stream, policy=policy, name=name, known=known)
+                result = explain_stream(stream, policy=policy, name=name)
         except OSError as error:
             reason = "it is a folder" if os.path.isdir(log) else error.strerror
             raise unreadable(f"Cannot read the log {log}: {reason}.") from None

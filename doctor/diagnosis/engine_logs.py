@@ -105,7 +105,8 @@ def link_from_running_copy(engine: Engine, subject: Subject) -> Link | None:
 def _explained(log: _ProgramOutput, subject: Subject) -> "Explanation | None":
     from ..evidence.logs.explanation import explain_stream
 
-    known = KnownRun.of(subject, subject.engine.application if subject.engine else None)
+    assert subject.engine is not None
+    known = KnownRun.of(subject, subject.engine.application)
     with suppress(InputError):
         return explain_stream(io.BytesIO(log.data), policy=subject.policy, known=known)
     return None

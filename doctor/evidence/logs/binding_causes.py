@@ -1,12 +1,10 @@
 """The causes that depend on the binding's release or on the rest of the run, and not on one message alone."""
 
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ... import recipes
 from ...findings import Fix
-from ...planning.release import known_releases, newest_known
 from ...versions import numbers
 from .deciders import Decision
 from .rules import Signature, applications
@@ -23,6 +21,8 @@ _KINDS = {"pre-tokenizer type": "pre-tokenizer", "projector type": "projector", 
 
 def _bug(signature: Signature, fields: dict[str, str], run: LoggedRun) -> Decision | None:
     """None if the release is known not to have the bug, since the message then has another cause."""
+    from ...planning.release import known_releases, newest_known
+
     assert signature.releases is not None
     first, last = signature.releases
     known = run.known
@@ -30,7 +30,7 @@ def _bug(signature: Signature, fields: dict[str, str], run: LoggedRun) -> Decisi
         installed = numbers(known.release)
         if not numbers(first) <= installed <= numbers(last or known.release):
             return None
-    message = f"{signature.says.format_map(fields)} {_affected(first, last)}"
+    message = f"{signature.says.format_map(fields)} {_affected(first, last, newest_known())}"
     values = {}
     later = [version for version in recipes.releases().archives if last and numbers(version) > numbers(last)]
     if later and not known.fork:  # setup would not replace a fork, whose numbers are its own
@@ -40,11 +40,11 @@ def _bug(signature: Signature, fields: dict[str, str], run: LoggedRun) -> Decisi
     return Decision(signature.code, message, values=values)
 
 
-def _affected(first: str, last: str) -> str:
+def _affected(first: str, last: str, newest: str) -> str:
     if first == last:
         return f"This is a bug of llama-cpp-python {first}."
     if not last:
-        return f"This is a bug of llama-cpp-python from {first} on, and {newest_known()} still has it."
+        return f"This is a bug of llama-cpp-python from {first} on, and {newest} still has it."
     if not first:
         return f"This is a bug of llama-cpp-python up to {last}."
     return f"This is a bug of llama-cpp-python {first} to {last}."
@@ -91,6 +91,8 @@ def _model_name(signature: Signature, fields: dict[str, str], run: LoggedRun) ->
 
 def _model_layout(signature: Signature, _: dict[str, str], run: LoggedRun) -> Decision | None:
     """The engine knows the model's names, and refused its tensors or keys."""
+    from ...planning.release import newest_known
+
     if not _is_managed(run):
         return Decision(signature.code, signature.says)
     if run.known.release or run.known.fork:
@@ -110,10 +112,13 @@ def _binding_name(signature: Signature, fields: dict[str, str], run: LoggedRun) 
     if advice.outcome == "known":
         return Decision("shared-library-not-found", f"{message} Its release has it, so files are missing.")
     code = signature.code if advice.outcome == "fork" else "application-failed"
-    remedy = advice.fix
-    if run.application and not _is_managed(run):  # its own Python is out of setup's reach
-        remedy = Fix(re.sub(r"\s*llama-doctor setup [^.]*\.", "", remedy.text))
-    return Decision(code, message, remedy=remedy)
+    if advice.outcome == "later" and advice.first and advice.release:
+        return Decision(
+            code, message, "later-release", {"first_release": advice.first, "release": advice.release}
+        )
+    if run.application and not _is_managed(run):  # a frozen application is out of setup's reach
+        return Decision(code, message, remedy=Fix(f"{advice.fix.text} Then build the application again."))
+    return Decision(code, message, remedy=advice.fix)
 
 
 def _is_managed(run: LoggedRun) -> bool:

@@ -278,7 +278,7 @@ def _fix(cause: Cause, usual: Fix | None, situation: Situation) -> Fix | None:
             commands.append("llama-doctor setup")
         if application.where_to_run_setup and any(line.startswith("llama-doctor") for line in commands):
             text += f" {application.where_to_run_setup}"
-    if cause.fix:
+    if cause.fix and not cause.remedy:
         return ExactFix(text, tuple(commands))
     return Fix(text, tuple(commands))
 

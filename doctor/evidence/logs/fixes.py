@@ -64,15 +64,15 @@ def fix_commands(name: str, situation: Situation) -> list[str]:
 def _command(line: str, situation: Situation) -> str:
     known = situation.known
     values = {**situation.values, "python": known.python or "python"}
-    words = [values.get(word[1:-1], "") if word.startswith("{") else word for word in line.split()]
+    words = [re.sub(_PLACEHOLDER, lambda name: values.get(name[1], ""), word) for word in line.split()]
     # A report escapes control characters, and the command could then not be pasted.
     if not all(word and word.isprintable() and MASK not in word for word in words):
         return ""
     if words[0] == "unset":
-        return shells.unset(words[1], known.shell)
+        return shells.unset(words[1], known.users_shell())
     if words[0] == "llama-doctor" and known.python:
         words += ["--python", known.python]
-    return shells.command(words, known.shell)
+    return shells.command(words, known.users_shell())
 
 
 def in_terms_of(application: str, found: Finding, system: str = "") -> Finding:

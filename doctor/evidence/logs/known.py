@@ -1,13 +1,13 @@
 """What a command knows about a run besides its log, and the mark of a fix that the log has settled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ...engine_facts import Fork
 from ...facts import Shell
 from ...findings import Finding, Fix
 
 if TYPE_CHECKING:
+    from ...engine_facts import Fork
     from ...planning.subject import Subject
 
 BINDING = "llama-cpp-python"  # its key in applications.toml
@@ -15,32 +15,40 @@ BINDING = "llama-cpp-python"  # its key in applications.toml
 
 @dataclass(frozen=True, kw_only=True)
 class KnownRun:
-    """`explain` knows only the user's shell. The commands that saw the run know the rest."""
+    """`explain` knows none of this. The commands that saw the run do."""
 
-    shell: Shell = "bash"
+    shell: Shell | None = None  # None: it is looked up, if a command has to be written
     observed: bool = False  # the machine and the engine's files are examined too, and the log is complete
     application: str | None = None  # a key of applications.toml
     system: str | None = None
     python: str | None = None
     release: str | None = None  # of the binding
-    fork: Fork | None = None
+    fork: "Fork | None" = None
     allowed_releases: str = ""
     expects_gpu: bool = False  # so a run on the CPU is a fault
 
     @classmethod
     def of(cls, subject: "Subject", application: str | None = None) -> "KnownRun":
-        machine, target = subject.machine, subject.machine.target
-        return cls(
+        machine = subject.machine
+        known = cls(
             shell=machine.system.shell,
             observed=True,
             application=application,
             system=machine.system.os,
-            python=target.python if target else None,
-            release=target.engine_version if target else None,
-            fork=subject.engine.fork if subject.engine else None,
             allowed_releases=subject.project.allowed_releases,
             expects_gpu=subject.expects_gpu,
         )
+        if machine.target:
+            known = replace(known, python=machine.target.python, release=machine.target.engine_version)
+        if subject.engine:
+            known = replace(known, fork=subject.engine.fork)
+        return known
+
+    def users_shell(self) -> Shell:
+        from ...machine.observing import live_host
+        from ...machine.system import probe_shell
+
+        return self.shell or probe_shell(live_host())
 
 
 NOTHING_KNOWN = KnownRun()

@@ -206,11 +206,10 @@ def failure_of(seen: Observation, job: ProofJob, known: KnownRun | None = None) 
 
 
 def _known_of_proof(seen: Observation, job: ProofJob) -> KnownRun:
-    shell = probe_shell(live_host())
     if seen.stage not in _STAGES:
-        return KnownRun(shell=shell, observed=True, application="llama-server")
+        return KnownRun(observed=True, application="llama-server")
     python = job.python or None
-    return KnownRun(shell=shell, observed=True, application=BINDING, python=python, release=seen.version)
+    return KnownRun(observed=True, application=BINDING, python=python, release=seen.version)
 
 
 def _not_the_engines(seen: Observation, job: ProofJob) -> Finding | None:
