@@ -25,7 +25,19 @@ from llama_doctor.findings import GpuPolicy
 PUBLIC = Path(__file__).parents[2] / "shared/logs"
 OUT_OF_MEMORY = "ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory\n"
 VALUES = dict.fromkeys(
-    ("turn_on", "module", "package", "tokens", "inside", "named", "folder", "release", "first_release"), "x"
+    (
+        "turn_on",
+        "module",
+        "package",
+        "tokens",
+        "inside",
+        "named",
+        "folder",
+        "release",
+        "first_release",
+        "trained_context",
+    ),
+    "x",
 )
 
 

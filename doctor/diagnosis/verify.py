@@ -61,6 +61,7 @@ def verify(job: ProofJob, options: VerifyOptions, progress: Progress) -> VerifyR
     findings = [*_model_causes(first, job), *first.findings]
     if has_error(findings):
         findings = with_dll_causes(findings, engine.dlls, machine)
+        findings = _under_the_override(findings, engine, machine)
     findings = [with_usual_fix(found, subject) for found in findings]
     if engine.interrupted and machine.target:
         message = f"A change to {machine.target.prefix} has not finished."
@@ -101,6 +102,16 @@ def _with_cases(
         judged, findings = judge_cases(cases, run_cases(cases, job, advance), job, machine)
     verdict = "failed" if has_error(findings) else result.verdict
     return replace(result, verdict=verdict, cases=judged, findings=(*findings, *result.findings))
+
+
+def _under_the_override(findings: list[Finding], engine: Engine, machine: Machine) -> list[Finding]:
+    """If a variable chose the libraries that failed, unsetting it is the fix, as it is in diagnose."""
+    if not engine.override:
+        return findings
+    from .chain import Link, findings_of, folded
+    from .static_checks import override_notes
+
+    return findings_of(folded([Link("Package", [*override_notes(engine, machine), *findings])]))
 
 
 def _checked_model(name: Path) -> Path:

@@ -189,7 +189,11 @@ def test_a_stale_library_path(new, tmp_path, holds):
         folder = other.site_packages / "llama_cpp/lib"
     new.write(LOAD.format(""))
     new.doctor = new.doctor.with_env(LLAMA_CPP_LIB_PATH=folder)
-    faults = (new.explained(), new.watched()[0], new.doctor("diagnose").faults[0])
+    faults = (
+        new.explained(),
+        new.watched()[0],
+        *(new.doctor(name).faults[0] for name in ("diagnose", "verify")),
+    )
     (command,) = {fault["fix"]["commands"][0] for fault in faults}
     new.command = ("bash", "-c", f"{command}; {shlex.join(map(str, new.command))}")
     assert new.succeeds()
