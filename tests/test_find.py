@@ -105,7 +105,7 @@ def test_the_server_inside_a_package_is_run_and_gets_its_applications_fix(doctor
     layouts.plugins(server.parent, "libggml-cpu.so", "libllama.so")
     result = doctor("diagnose")
     assert result.summary == (1, "failed", "shared-library-not-found")
-    assert result.faults[0]["message"] == "The engine crashed (exit status 127)."
+    assert result.faults[0]["message"].startswith("The engine crashed (exit status 127). The loader cannot")
     assert "text-generation-webui" in result.faults[0]["fix"]["text"]
 
 
