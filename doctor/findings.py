@@ -89,6 +89,10 @@ class Fix:
     commands: tuple[str, ...] = ()
 
 
+class ExactFix(Fix):
+    """The fix for one particular message. The usual setup command of its finding's code would not help."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """One thing that was noticed. Programs go by its `code`; the message is for people."""

@@ -147,7 +147,8 @@ def test_no_compile_with_nothing_ready_made_names_the_release_that_is(doctor, tm
     ours = doctor.with_env(LLAMA_DOCTOR_ARCHIVE_TABLE=None)
     result = ours("plan", "--machine", profile, "--engine-version", "0.3.16", "--no-compile")
     assert result.summary == (1, None, "no-ready-made-engine")
-    assert "--engine-version 0.3.38" in result.faults[0]["fix"]["text"]
+    assert result.faults[0]["fix"]["commands"][0].endswith("--engine-version 0.3.22 --no-compile")
+    assert "as has the newest, 0.3.38" in result.faults[0]["fix"]["text"]
 
 
 @pytest.mark.slow_after_first

@@ -60,7 +60,9 @@ def test_the_projects_range_is_kept_if_a_release_in_it_will_do():
 def test_a_forks_user_is_not_sent_to_the_maintainers_releases():
     fork = Fork("0.3.15", "JamePeng/llama-cpp-python")
     assert release_advice(GEMMA4, fork.version, fork=fork).fix.commands == ()
-    assert release_advice(QWEN3VL, fork.version, fork=fork).fix.commands == (f"{SETUP} --fork jamepeng",)
+    assert release_advice(QWEN3VL, fork.version, fork=fork).fix.commands == (
+        f"{SETUP} --fork jamepeng --upgrade",
+    )
 
 
 def test_a_name_that_went_and_came_back_has_two_spans():

@@ -25,6 +25,7 @@ EVERY_CHOICE = SetupRequest(
     policy=GpuPolicy(required=True, allow_software=True),
     fork="jamepeng",
     upgrade=True,
+    model="a model.gguf",
     replace_fork=True,
     break_system_packages=True,
 )

@@ -8,7 +8,7 @@ from .. import shells
 from ..engine_facts import Engine
 from ..errors import DoctorError
 from ..facts import Backend, Machine, Target
-from ..findings import Finding, Fix, finding
+from ..findings import ExactFix, Finding, Fix, finding
 from ..planning.backends import rules_of
 from ..planning.plan import Context, Plan, SetupRequest
 from ..planning.release import is_allowed, kept_release, newest_allowed
@@ -29,6 +29,8 @@ def with_fix(found: Finding, subject: Subject, way_out: "Shortcut | None" = None
     `way_out` is from `foresee_rebuild`.
     """
     engine, target = subject.engine, subject.machine.target
+    if isinstance(found.fix, ExactFix):
+        return found
     if not found.has("fixed-by-setup"):
         return _with_target_named(found, subject.machine)
     if engine and not engine.managed_by_setup:
@@ -121,6 +123,8 @@ def installs_in_place(machine: Machine) -> bool:
 def _setup_can_fix(found: Finding, subject: Subject) -> bool:
     target, engine = subject.machine.target, subject.engine
     if not found.has("fixed-by-setup") or found.severity == "info" or target is None:
+        return False
+    if isinstance(found.fix, ExactFix):
         return False
     if found.code == "wrong-python-environment" and target.ignores_site_packages:
         return False

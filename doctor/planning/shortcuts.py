@@ -13,7 +13,7 @@ from .plan import Context, Plan, Release, SetupRequest
 from .plan_order import is_ready_made
 from .planner import make_plan
 from .ready_made import ready_made_engines
-from .release import is_allowed, known_releases
+from .release import is_allowed, known_releases, newest_known
 
 # An earlier release may not load the user's model, so a step back counts as this many steps forward.
 _STEP_BACK = 3
@@ -113,6 +113,9 @@ def way_out(context: Context, plan: Plan) -> Shortcut | None:
 
 def _to_release(context: Context, version: str, backend: Backend, *, name_backend: bool) -> Shortcut:
     offer = f"Release {version} has a ready-made {recipes.backends()[backend].title} engine for this machine"
+    newest = newest_known()
+    if newest not in (version, context.version) and is_ready_made(make_plan(_at(newest, backend, context))):
+        offer += f", as has the newest, {newest}"
     cost = f"your application may need release {context.version}"
     if not is_allowed(version, context.allowed_releases):
         cost = f"the project asks for {context.allowed_releases}, which you would have to widen"
@@ -134,7 +137,7 @@ def _nearest_release(context: Context, plan: Plan, backend: Backend) -> str | No
         version = ordered[place]
         if not context.release.fixed and is_allowed(version, context.allowed_releases):
             continue
-        other = _asking_for(backend, replace(context, release=Release(version, "")))
+        other = _at(version, backend, context)
         # A whole plan takes ten times as long as this first look.
         if backend == plan.backend and not ready_made_engines(backend, other, plan.build):
             continue
@@ -162,9 +165,10 @@ def _fallback_plan(context: Context, plan: Plan) -> Plan | None:
     backend = fallback_backend()
     if context.request.cuda_arch or not recipes.backends()[backend].runs_on(context.machine.system.os):
         return None
-    other = make_plan(replace(_asking_for(backend, context), release=plan.release))
+    other = make_plan(_at(plan.release.version, backend, context))
     return other if is_ready_made(other) and not other.proof_obstacle else None
 
 
-def _asking_for(backend: Backend, context: Context) -> Context:
-    return replace(context, request=replace(context.request, backend=backend))
+def _at(version: str, backend: Backend, context: Context) -> Context:
+    """The context of a user who asks for this release and backend."""
+    return replace(context, request=replace(context.request, backend=backend), release=Release(version, ""))
