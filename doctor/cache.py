@@ -18,7 +18,9 @@ from .errors import DoctorError
 from .findings import Finding, finding
 from .progress import Progress
 
-Section = Literal["wheels", "builds", "toolchains", "downloads", "logs", "scratch", "tunings", "proofs"]
+Section = Literal[
+    "wheels", "builds", "toolchains", "downloads", "unpacked", "logs", "scratch", "tunings", "proofs"
+]
 SECTIONS: tuple[Section, ...] = get_args(Section)
 
 # Backup tools skip folders with this file (bford.info/cachedir); it also marks a section as ours.

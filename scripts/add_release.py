@@ -26,6 +26,8 @@ from llama_doctor.sources.source_archive import (
 from llama_doctor.sources.workspace import Workspace
 from llama_doctor.versions import at_least, in_force, numbers
 
+from .binding_range import find_range, record_range
+
 RELEASES = Path(__file__).parents[1] / "build_recipes/releases.toml"
 _ROW = '"{release}" = {{ sha256 = "{sha256}", bytes = {bytes} }}\n'
 
@@ -93,6 +95,11 @@ def add_release(version: str, file: Path, workspace: Workspace) -> int:
             return 1
         record(version, archive, file)
         print(f"Added {version} to {file.name}.")
+        if found := find_range(archive, version, folder):
+            record_range(version, *found, file.with_name("bindings.toml"))
+            print(f"Added the {found[0].bytes // 1000} kB that hold its binding to bindings.toml.")
+        else:
+            print("No small range of it gives the binding, so setup will download the whole archive.")
         if earlier:
             previous = max(earlier, key=numbers)
             unpack_source(fetch_source(previous, workspace), folder / "previous")
@@ -105,7 +112,7 @@ def add_release(version: str, file: Path, workspace: Workspace) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("version", nargs="?", help="default: the newest on the package index")
-    parser.add_argument("--file", type=Path, default=RELEASES, help="the table to add it to")
+    parser.add_argument("--file", type=Path, default=RELEASES, help="the table, beside bindings.toml")
     arguments = parser.parse_args()
     workspace = Workspace(Cache.default(), StderrProgress())
     try:

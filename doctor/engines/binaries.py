@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -81,15 +81,19 @@ def check_unpacked_size(path: Path, size_bytes: int) -> None:
         raise unreadable(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB, which is the limit.")
 
 
-def wheel_damage(path: Path) -> str | None:
-    """Reads every file in a wheel, and says what is wrong with it. None if it is sound."""
+def wheel_damage(path: Path, skip: Callable[[zipfile.ZipInfo], bool] | None = None) -> str | None:
+    """Reads the files in a wheel, and says what is wrong with it. None if it is sound.
+
+    `skip` chooses files that the caller will read anyway.
+    """
     from packaging.metadata import parse_email
 
     try:
         with zipfile.ZipFile(path) as archive:
             check_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
-            if damaged := archive.testzip():
-                return f"the data of {damaged} does not match its checksum"
+            for member in archive.infolist():
+                if not (skip and skip(member)) and not _matches_checksum(archive, member):
+                    return f"the data of {member.filename} does not match its checksum"
             names = [name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
             if len(names) != 1:
                 return f"it has {len(names)} METADATA files"
@@ -102,6 +106,16 @@ def wheel_damage(path: Path) -> str | None:
     return None
 
 
+def _matches_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+    try:
+        with archive.open(member) as data:
+            while data.read(1 << 20):
+                pass
+    except zipfile.BadZipFile:
+        return False
+    return True
+
+
 MAX_FILES = 100_000
 _ENGINE_FILE = re.compile(r"(lib)?(llama|ggml|mtmd|llava)", re.IGNORECASE)
 _SHARED_FOLDER = re.compile(r"lib|lib64|\w+-linux-\w+")
@@ -109,10 +123,13 @@ _OF_PROGRAMS = re.compile(r"(lib)?llama-|ggml-rpc-server", re.IGNORECASE)
 _ENGINE_SYMBOLS = ("ggml_backend_cpu_init", "ggml_graph_compute")
 
 
-def inspect_path(path: Path, *, engine_only: bool = False) -> Binary:
+def inspect_path(
+    path: Path, *, engine_only: bool = False, unpacked: Mapping[str, Path] | None = None
+) -> Binary:
     """Reads what a wheel, a folder or a library was built for. Raises InputError if it cannot.
 
     `engine_only` leaves out a folder's programs, their own libraries and its subfolders.
+    `unpacked` has those of a wheel's files that are on the disk already, by their names in it.
     """
     is_unpacking = False
     try:
@@ -124,7 +141,7 @@ def inspect_path(path: Path, *, engine_only: bool = False) -> Binary:
             raise unreadable(f"{path} does not exist.")
         if path.is_file() and zipfile.is_zipfile(path):
             is_unpacking = True
-            return _inspect_archive(path)
+            return _inspect_archive(path, unpacked or {})
     except (DamagedLibraryError, *ZIP_ERRORS) as error:
         raise unreadable(f"Cannot read {path}: {error}.") from None
     except OSError as error:
@@ -161,7 +178,7 @@ def _inspect_folder(folder: Path, *, engine_only: bool) -> Binary:
     return _inspect_files(libraries.values(), names)
 
 
-def _inspect_archive(path: Path) -> Binary:
+def _inspect_archive(path: Path, unpacked: Mapping[str, Path]) -> Binary:
     with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
         names = {
             member: member.filename.replace("\\", "/").rpartition("/")[2] for member in archive.infolist()
@@ -175,6 +192,9 @@ def _inspect_archive(path: Path) -> Binary:
         check_unpacked_size(path, sum(size for _, size in engine))
         libraries = set()
         for member in engine.values():
+            if (on_disk := unpacked.get(member.filename)) and is_binary_file(on_disk):
+                libraries.add(on_disk)
+                continue
             with archive.open(member) as source:
                 if is_binary(start := source.read(MAGIC_BYTES)):
                     libraries.add(library := Path(folder, re.sub(r"[^\w.+-]", "_", names[member])))

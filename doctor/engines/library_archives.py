@@ -1,8 +1,8 @@
 """Finding llama.cpp's libraries in an archive or a folder. Nothing in either is run."""
 
 import errno
+import hashlib
 import re
-import shutil
 import stat
 import tarfile
 import tempfile
@@ -22,6 +22,7 @@ from .binaries import MAX_FILES, MAX_UNPACKED_BYTES, ZIP_ERRORS, inspect_path
 # libllama.so, libllama.so.0.0.1, libllama.0.dylib or llama.dll; not libllama-common.so.
 _LLAMA = re.compile(r"(?i)(lib)?llama(\.[\w.]+)?\.(so[.\d]*|dylib|dll)")
 _MOST_LINK_STEPS = 8
+_BLOCK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,15 @@ class _Member:
 
 
 def unpack_libraries(archive: Path, folder: Path) -> Path:
-    """Writes plain files only, never outside `folder`. Returns the folder in it that has the libraries."""
+    """Unpacks the archive, and returns the folder in it that has the libraries."""
+    unpack_files(archive, folder)
+    return library_folder(folder, archive.name)
+
+
+def unpack_files(archive: Path, folder: Path) -> dict[str, str]:
+    """Writes plain files only, never outside `folder`. Returns their hashes, by their paths in it."""
     links: dict[Path, Path] = {}
+    sha256s: dict[Path, str] = {}
     total_bytes = 0
     folder.mkdir(parents=True)
     try:
@@ -48,9 +56,7 @@ def unpack_libraries(archive: Path, folder: Path) -> Path:
                 raise unreadable(f"{archive.name} holds {member.name!r}, which is outside its own folder.")
             path = folder / member.name
             if member.data:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb") as copy:
-                    shutil.copyfileobj(member.data, copy, 1 << 20)
+                sha256s[path] = write_hashed(member.data, path)
             elif member.link_to and stays_inside(member.link_to):
                 links[path] = folder / member.link_to
     except (tarfile.TarError, OSError, *ZIP_ERRORS) as error:
@@ -59,8 +65,23 @@ def unpack_libraries(archive: Path, folder: Path) -> Path:
             raise
         reason = str(error).partition("\n")[0].rstrip(":") or "it is cut short"
         raise unreadable(f"{archive.name} is not a whole zip or tar archive: {reason}.") from None
-    _copy_linked_files(links)
-    return library_folder(folder, archive.name)
+    for link, target in _files_behind(links).items():
+        # A wheel cannot hold a symbolic link, and Windows makes one only with a privilege.
+        if target in sha256s and not link.exists():
+            link_or_copy(target, link)
+            sha256s[link] = sha256s[target]
+    return {path.relative_to(folder).as_posix(): sha256 for path, sha256 in sha256s.items()}
+
+
+def write_hashed(data: IO[bytes], path: Path) -> str:
+    """Writes the file, and returns its SHA-256. Creates the folder."""
+    digest = hashlib.sha256()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as copy:
+        while block := data.read(_BLOCK_BYTES):
+            digest.update(block)
+            copy.write(block)
+    return digest.hexdigest()
 
 
 def inspect_any(path: Path) -> Binary:
@@ -106,13 +127,14 @@ def _beside(name: str, target: str) -> str:
     return str(PurePosixPath(name).parent / target)
 
 
-def _copy_linked_files(links: dict[Path, Path]) -> None:
-    """Copies files in place of links, which a wheel cannot hold and Windows makes only with a privilege."""
+def _files_behind(links: dict[Path, Path]) -> dict[Path, Path]:
+    """Where each link leads in the end, through any others."""
+    ends = {}
     for link, target in links.items():
         for _ in range(_MOST_LINK_STEPS):
             target = links.get(target, target)
-        if target.is_file() and not link.exists():
-            link_or_copy(target, link)
+        ends[link] = target
+    return ends
 
 
 def library_folder(root: Path, name: str | None = None) -> Path:

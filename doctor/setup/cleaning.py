@@ -26,6 +26,7 @@ from ..cache import (
 from ..documents import file_sha256
 from ..engines.site_packages import is_library
 from ..sources.downloads import hash_file_of, kept_file
+from ..sources.sharing import RECORD, unchanged_in
 from ..sources.wheel_cache import cached_wheel
 
 _KEY = r"[\w.!+]+-[a-z]+-[0-9a-f]{16}(-programs)?"  # from sources/wheel_cache.py
@@ -105,7 +106,9 @@ def _finder_for(section: Section, path: Path) -> _Finder | None:
         return _pip
     # Without a record, these names could be anyone's. A run that is killed leaves its lock too.
     has_trace = lock_of(path).exists() or (section == "builds" and (path / "state.json").exists())
-    if section in ("scratch", "toolchains", "builds") and path.is_dir() and not has_trace:
+    if section == "unpacked":
+        has_trace = lock_of(path.with_name(path.name[:16])).exists() or (path / RECORD).exists()
+    if section in ("scratch", "toolchains", "builds", "unpacked") and path.is_dir() and not has_trace:
         return None
     files: list[tuple[Section, str, _Finder]] = [
         ("logs", rf"{_KEY}\.log|llama-doctor-error-\w{{8}}\.txt", _everything),
@@ -117,6 +120,7 @@ def _finder_for(section: Section, path: Path) -> _Finder | None:
         ("downloads", rf"file-[0-9a-f]{{16}}|{_KEY}", _download),
         ("downloads", r"source-\d[\w.!+]*", _source),
         ("downloads", "dependencies", _dependencies),
+        ("unpacked", r"[0-9a-f]{16}(-[0-9a-f]{6})?", _unpacked),
         ("wheels", _KEY, _wheel),
         ("builds", r"[0-9a-f]{8}", _build),
         ("toolchains", "|".join(map(re.escape, recipes.toolchains())), _everything),  # cut short
@@ -157,6 +161,11 @@ def _dependencies(entry: Path, cache: Cache) -> list[Path]:
         if stated.is_file() and stated.read_bytes() == file_sha256(wheel).encode():
             ours += [wheel, stated]
     return ours
+
+
+def _unpacked(entry: Path, cache: Cache) -> list[Path]:
+    unchanged = unchanged_in(entry)
+    return files_under(entry) if unchanged is None else unchanged
 
 
 def _wheel(entry: Path, cache: Cache) -> list[Path]:

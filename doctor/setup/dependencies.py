@@ -31,6 +31,8 @@ from ..sources.workspace import Workspace
 from ..versions import numbers
 from .target_pip import pip_for, run_pip
 
+_OF_A_NEW_ENVIRONMENT = {"pip", "setuptools", "wheel"}
+
 
 def candidates(requirement: Requirement, filenames: Iterable[str], target: Target) -> list[str]:
     """The wheels that the target can install and the requirement allows, newest first."""
@@ -195,20 +197,21 @@ def _fetch(need: _MissingPackages, folder: Path, workspace: Workspace) -> list[P
     constraints, report, wheels = folder / "constraints.txt", folder / "report.json", folder / "wheels"
     pins = [f"{name}=={version}" for name, version in need.installed.items()]
     constraints.write_text("\n".join([*pins, *need.bounds]), encoding="utf-8")
-    resolve = ["install", "--dry-run", "--prefer-binary", "--report", str(report), "-c", str(constraints)]
-    run_pip([*resolve, *sources, *map(str, need.absent)], what, need.target, workspace, pip)
-    chosen = [entry["metadata"] for entry in json.loads(report.read_text(encoding="utf-8"))["install"]]
-    exact = [
-        f"{package['name']}=={package['version']}"
-        for package in chosen
-        if canonicalize_name(package["name"]) not in need.installed
-    ]
-    run_pip(
-        ["wheel", "--no-deps", "--wheel-dir", wheels, *sources, *exact], what, need.target, workspace, pip
-    )
-    for wheel in wheels.iterdir():
+    wanted = ["--prefer-binary", "-c", str(constraints), *map(str, need.absent)]
+    # `pip wheel` ignores what is installed, so where that may matter a dry run chooses the packages first.
+    if not set(need.installed) <= _OF_A_NEW_ENVIRONMENT:
+        resolve = ["install", "--dry-run", "--report", str(report)]
+        run_pip([*resolve, *sources, *wanted], what, need.target, workspace, pip)
+        chosen = [entry["metadata"] for entry in json.loads(report.read_text(encoding="utf-8"))["install"]]
+        wanted = ["--no-deps"]
+        for package in chosen:
+            if canonicalize_name(package["name"]) not in need.installed:
+                wanted.append(f"{package['name']}=={package['version']}")
+    run_pip(["wheel", "--wheel-dir", wheels, *sources, *wanted], what, need.target, workspace, pip)
+    fetched = [path for path in wheels.iterdir() if parse_wheel_filename(path.name)[0] not in need.installed]
+    for wheel in fetched:
         keep_dependency(wheel, workspace.cache)
-    return sorted(wheels.iterdir())
+    return sorted(fetched)
 
 
 def keep_dependency(wheel: Path, cache: Cache) -> None:

@@ -39,7 +39,7 @@ from ..sources.wheel_cache import Wheel
 from . import transaction
 from .dependencies import missing_dependencies
 from .pinning import Pin
-from .staging import Stage, stage_loader, stage_runtime, stage_wheel
+from .staging import Stage, stage_engine, stage_loader, stage_runtime, stage_wheel, staged_hashes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +136,7 @@ class Installer:
     def _stage(self, wheel: Wheel, stage: Stage, folder: Path) -> list[Finding]:
         wanted, request = self.source.wanted, self.request
         machine = replace(wanted.machine, target=self.layout.target)
-        metadata = stage_wheel(wheel.path, stage)
+        metadata = stage_engine(wheel, stage, wanted.workspace)
         binary = inspect_path(stage.library_dir)
         problems = incompatibilities(binary, machine, wanted.plan.build.run_environment)
         # A card left out by an explicit --cuda-arch is the user's choice; the proof has the last word.
@@ -218,7 +218,7 @@ class Installer:
             record_sha256=file_sha256(metadata / "RECORD"),
             cmake_args=tuple(map(without_credentials, cmake_args)),
             run_environment=plan.build.run_environment,
-            libraries_sha256=libraries_digest(stage.site_packages),
+            libraries_sha256=libraries_digest(stage.site_packages, staged_hashes(metadata)),
             wheelhouse=wheel.wheelhouse,
             libraries=wheel.libraries,
             files=tuple((name, digest, size) for name, digest, size in record_rows(metadata)),

@@ -1,21 +1,26 @@
 """A mirror of the environment with all that is about to be installed, and the renames that swap it in."""
 
+import base64
 import csv
-import io
+import hashlib
 import os
 import warnings
 import zipfile
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from installer import install
 from installer.destinations import SchemeDictionaryDestination
 from installer.exceptions import InstallerError
+from installer.records import Hash, RecordEntry
 from installer.sources import WheelFile
-from installer.utils import copyfileobj_with_hashing, get_launcher_kind
+from installer.utils import Scheme, get_launcher_kind
 
 from ..cache import link_or_copy
+from ..documents import file_sha256
 from ..engines.forks import fork_of
 from ..engines.loader import add_loader
 from ..engines.receipt import INSTALLER, receipt_path
@@ -27,9 +32,12 @@ from ..engines.site_packages import (
     record_rows,
     recorded_files,
 )
-from ..errors import DoctorError
+from ..errors import DoctorError, InputError
 from ..facts import ENGINE
 from ..findings import finding
+from ..sources.sharing import Unpacked, libraries_of
+from ..sources.wheel_cache import Wheel
+from ..sources.workspace import Workspace
 from .journal import Change
 
 
@@ -53,9 +61,10 @@ class Stage:
         return sorted(self.site_packages.glob("*.dist-info"))
 
 
-def stage_wheel(wheel: Path, stage: Stage) -> Path:
+def stage_wheel(wheel: Path, stage: Stage, libraries: Unpacked | None = None) -> Path:
     """Unpacks a wheel into the stage, and returns its metadata folder.
 
+    It links to those of the wheel's files that are among `libraries`.
     It writes no direct_url.json, which would make uv replace the build.
     """
     target = stage.layout.target
@@ -66,11 +75,71 @@ def stage_wheel(wheel: Path, stage: Stage) -> Path:
         with WheelFile.open(wheel) as source, warnings.catch_warnings():
             # Some wheels, such as numpy 1.26.4's, hold a __pycache__, which is skipped with a warning.
             warnings.simplefilter("ignore", RuntimeWarning)
-            destination = SchemeDictionaryDestination(scheme, target.python, get_launcher_kind())
+            destination = _LinkingDestination(scheme, target.python, get_launcher_kind(), libraries=libraries)
             install(source, destination, {"INSTALLER": INSTALLER})
             return stage.site_packages / source.dist_info_dir
     except (InstallerError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise DoctorError(finding("wheel-corrupt", f"{wheel.name} is not a sound wheel: {error}")) from None
+
+
+@dataclass
+class _LinkingDestination(SchemeDictionaryDestination):
+    libraries: Unpacked | None = None
+
+    def write_to_fs(self, scheme: Scheme, path: str, stream: BinaryIO, is_executable: bool) -> RecordEntry:  # noqa: FBT001
+        name = getattr(stream, "name", None)  # a zip's member has its name in the wheel
+        if self.libraries is None or name not in self.libraries.sha256s:
+            return super().write_to_fs(scheme, path, stream, is_executable)
+        link = Path(self.scheme_dict[scheme], path)
+        if link.exists():
+            raise ValueError(f"two of its files would be {path}")
+        link_or_copy(self.libraries.folder / name, link)
+        return RecordEntry(
+            path, Hash("sha256", _as_in_record(self.libraries.sha256s[name])), link.stat().st_size
+        )
+
+
+def _as_in_record(sha256: str) -> str:
+    return base64.urlsafe_b64encode(bytes.fromhex(sha256)).decode().rstrip("=")
+
+
+def stage_engine(wheel: Wheel, stage: Stage, workspace: Workspace) -> Path:
+    """Like `stage_wheel`, but the large libraries are links to those in the cache."""
+    if wheel.unpacked:
+        return _stage_files(wheel.unpacked, stage)
+    try:
+        with libraries_of(wheel.path, wheel.sha256, workspace) as libraries:
+            return stage_wheel(wheel.path, stage, libraries)
+    except InputError as error:  # no fault of the command line, as its exit status would say
+        raise DoctorError(*error.findings) from None
+
+
+def _stage_files(files: Unpacked, stage: Stage) -> Path:
+    (metadata,) = (stage.site_packages / folder.name for folder in files.folder.glob("*.dist-info"))
+    files.share_with(stage.site_packages)
+    (metadata / "INSTALLER").write_bytes(INSTALLER)
+    sha256s = files.sha256s | {f"{metadata.name}/INSTALLER": hashlib.sha256(INSTALLER).hexdigest()}
+    rows = [_record_row(name, sha256, stage) for name, sha256 in sha256s.items()]
+    _write_record(metadata, [*rows, [f"{metadata.name}/RECORD", "", ""]])
+    return metadata
+
+
+def _record_row(name: str, sha256: str, stage: Stage) -> list[str]:
+    return [name, f"sha256={_as_in_record(sha256)}", str((stage.site_packages / name).stat().st_size)]
+
+
+def _write_record(metadata: Path, rows: Iterable[list[str]]) -> None:
+    with (metadata / "RECORD").open("w", encoding="utf-8", newline="") as record:
+        csv.writer(record, lineterminator="\n").writerows(rows)
+
+
+def staged_hashes(metadata: Path) -> dict[Path, str]:
+    """The hashes in a RECORD that was just written, which spare reading the files again."""
+    return {
+        metadata.parent / name: base64.urlsafe_b64decode(digest.partition("=")[2] + "==").hex()
+        for name, digest, _ in record_rows(metadata)
+        if digest
+    }
 
 
 def stage_runtime(runtime: dict[str, Path], metadata: Path, stage: Stage) -> None:
@@ -93,11 +162,8 @@ def stage_loader(metadata: Path, stage: Stage) -> None:
     rows = {row[0]: row for row in record_rows(metadata) if os.path.lexists(metadata.parent / row[0])}
     for path in written:
         name = path.relative_to(stage.site_packages).as_posix()
-        with path.open("rb") as stream:
-            digest, size = copyfileobj_with_hashing(stream, io.BytesIO(), "sha256")
-        rows[name] = [name, f"sha256={digest}", str(size)]
-    with (metadata / "RECORD").open("w", encoding="utf-8", newline="") as record:
-        csv.writer(record, lineterminator="\n").writerows(rows.values())
+        rows[name] = _record_row(name, file_sha256(path), stage)
+    _write_record(metadata, rows.values())
 
 
 def _top_level(path: Path, site_packages: Path) -> Path | None:

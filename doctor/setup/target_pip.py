@@ -102,7 +102,8 @@ def _failure(done: processes.Finished, what: str, python: str, *, offline: bool)
 
 def pip_for(target: Target, workspace: Workspace) -> Words:
     """The words that start a pip under the target, which needs none of its own."""
-    ours: Words = [*own_pip(), "--python", target.python]
+    # pip's --python would start this very command, after a start of its own.
+    ours: Words = [target.python, own_pip()[-1]]
     runs_there = SpecifierSet(metadata("pip")["Requires-Python"]).contains(target.version, prereleases=True)
     if runs_there and not _is_newer_than_our_pip(target):
         return ours

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from .. import shells
-from ..cache import files_under, hold_lock, is_bytecode, remove_files, require_space, size_of
+from ..cache import files_under, hold_lock, is_bytecode, link_or_copy, remove_files, require_space, size_of
 from ..documents import give_to_folders_owner, make_folder
 from ..engines.receipt import INSTALLER, leftovers, unchanged_files
 from ..engines.requirements import requirements
@@ -113,9 +113,13 @@ def _bring_in(staged: Path, destination: Path) -> None:
         return
     require_space(destination.parents[2], size_of(staged), "The install")
     # shutil.copytree would go on after a failure, and turn its error number into text.
-    for source in staged.rglob("*"):
+    copies: dict[object, Path] = {}
+    for source in files_under(staged):
         copy = destination / source.relative_to(staged)
-        if source.is_symlink() or not source.is_dir():
+        first = copies.setdefault(source.lstat().st_ino or source, copy)
+        if first != copy:  # one library under several names takes its room once
+            link_or_copy(first, copy)
+        else:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(source, copy, follow_symlinks=False)
 

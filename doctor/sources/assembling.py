@@ -1,15 +1,16 @@
-"""From a folder of llama.cpp's libraries to an ordinary wheel of the binding.
+"""From a folder of llama.cpp's libraries to the files of an ordinary wheel of the binding.
 
 The binding is pure Python over ctypes, and loads whatever is in llama_cpp/lib.
 """
 
-import re
 import sys
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import recipes
-from ..cache import link_or_copy
-from ..documents import file_sha256
+from ..cache import files_under
+from ..documents import digest_of, file_sha256
 from ..engine_facts import LibraryOrigin
 from ..engines.binaries import inspect_path
 from ..engines.loader import OPENED, add_loader, files_in, hip_runtime, is_plugin, with_needs
@@ -19,32 +20,33 @@ from ..evidence.proof.pairing import pairing_if_loadable, without_mismatched_mtm
 from ..facts import Backend
 from ..findings import Finding, finding, has_error
 from ..planning.backends import rules_of
-from .packing import pack_wheel
+from .binding import METADATA_FOLDER, unpack_binding
+from .packing import metadata_folder, wheel_description
 from .runtime_libraries import runtime_libraries
+from .sharing import Unpacked, copy_file, share
+from .side_by_side import Job
 from .source import Wanted, require_suitable
-from .source_archive import SourceArchive, fetch_source, unpack_source
+from .source_archive import SourceArchive
 from .wheel_cache import PendingPairing, Wheel
 
-_COMMIT_FILE = ".git/modules/vendor/llama.cpp/HEAD"
+
+@dataclass(frozen=True)
+class Libraries:
+    """A folder of llama.cpp's libraries."""
+
+    folder: Path
+    origin: LibraryOrigin
+    # Of the files that we unpacked, by path. The user's own files have none, and are copied and not linked.
+    sha256s: Mapping[Path, str] = field(default_factory=dict)
 
 
-def unpack_binding(source: SourceArchive, tree: Path) -> str | None:
-    """Writes the package and its metadata as a wheel holds them. Returns the engine commit that it names."""
-    unpack_source(source, tree, only=("llama_cpp/", "PKG-INFO", "LICENSE.md", _COMMIT_FILE))
-    if not (tree / "PKG-INFO").is_file() or not (tree / "llama_cpp/__init__.py").is_file():
-        raise DoctorError(finding("download-failed", "The source archive lacks the binding or its PKG-INFO."))
-    metadata = tree / "llama_cpp_python.dist-info"
-    metadata.mkdir()
-    (tree / "PKG-INFO").rename(metadata / "METADATA")
-    if (tree / "LICENSE.md").exists():
-        (tree / "LICENSE.md").rename(metadata / "LICENSE.md")
-    head = tree / _COMMIT_FILE
-    commit = re.match(rb"[0-9a-f]{40}", head.read_bytes()) if head.is_file() else None
-    return commit[0].decode() if commit else None
+def add_libraries(
+    source: Path, package: Path, backend: Backend, shared: Container[Path] = ()
+) -> dict[Path, Path]:
+    """Adds what the binding opens, the backend plugins and all that those need, and makes them load.
 
-
-def add_libraries(source: Path, package: Path, backend: Backend) -> None:
-    """Copies what the binding opens, the backend plugins and all that those need, and makes them load."""
+    Only the files in `shared` may be linked. Returns the original of each file that was added.
+    """
     present = files_in(source)
     opened = [name for name in present if OPENED.fullmatch(name)]
     if not any("llama" in name for name in opened):
@@ -54,10 +56,15 @@ def add_libraries(source: Path, package: Path, backend: Backend) -> None:
     data = [path for glob in recipes.backends()[backend].opened_at_run_time for path in source.glob(glob)]
     beside = [path.name.lower() for path in data if path.parent == source]
     needed = with_needs([*opened, *plugins, *beside, *hip_runtime(present)], present)
+    originals = {}
     for path in {*map(present.__getitem__, needed), *data, *source.glob("LICENSE*")}:
         if path.is_file():
-            link_or_copy(path, package / "lib" / path.relative_to(source))
+            added = package / "lib" / path.relative_to(source)
+            place = share if path in shared else copy_file
+            place(path, added)
+            originals[added] = path
     add_loader(package, always=True)
+    return originals
 
 
 _HOW_CHECKED = {
@@ -69,21 +76,26 @@ _HOW_CHECKED = {
 
 
 def wheel_from_libraries(
-    libraries: Path, origin: LibraryOrigin, wanted: Wanted, folder: Path, *, ptx_will_do: bool
+    libraries: Libraries, binding: Job[SourceArchive], wanted: Wanted, folder: Path, *, ptx_will_do: bool
 ) -> Wheel:
     """Raises unless the libraries suit both the machine and the binding."""
-    plan, system, workspace = wanted.plan, wanted.machine.system, wanted.workspace
-    # First, so that libraries for another machine cost no download of the binding.
-    binary = inspect_path(libraries, engine_only=True)
+    plan, origin = wanted.plan, libraries.origin
+    # First, so that libraries for another machine cost no wait for the binding.
+    binary = inspect_path(libraries.folder, engine_only=True)
     require_suitable(binary, wanted, ptx_will_do=ptx_will_do)
-    source, tree = fetch_source(plan.release.version, workspace), folder / "wheel"
-    with workspace.progress.task("Making a wheel of the binding and these libraries"):
+    source, tree = binding.result(), folder / "wheel"
+    with wanted.workspace.progress.task("Making a wheel of the binding and these libraries"):
         commit = unpack_binding(source, tree)
-        add_libraries(libraries, tree / PACKAGE, plan.backend)
+        metadata = (tree / METADATA_FOLDER).rename(tree / metadata_folder(plan.release.version))
+        (metadata / "WHEEL").write_bytes(wheel_description(wanted.machine.system))
+        originals = add_libraries(libraries.folder, tree / PACKAGE, plan.backend, libraries.sha256s)
         notes, pending = _pairing(tree / PACKAGE, commit, wanted)
-        files = {path.relative_to(tree).as_posix(): path for path in tree.rglob("*") if path.is_file()}
-        # Not compressed: it is unpacked again at once.
-        wheel = pack_wheel(files, plan.release.version, system, folder, compress=False)
+        known = {path: libraries.sha256s.get(original) for path, original in originals.items()}
+        sha256s = {
+            path.relative_to(tree).as_posix(): known.get(path) or file_sha256(path)
+            for path in sorted(files_under(tree))
+            if "__pycache__" not in path.relative_to(tree).parts
+        }
     message = f"The engine's libraries are from {origin.name}. {_HOW_CHECKED[origin.checked_by]}"
     notes.append(finding("libraries-origin", message))
     # The toolkit supplies the runtime libraries that the archive leaves out.
@@ -92,13 +104,14 @@ def wheel_from_libraries(
         toolkit = []
     runtime = runtime_libraries(binary, plan.backend, toolkit)
     return Wheel(
-        wheel,
-        file_sha256(wheel),
+        tree,
+        digest_of(sha256s),
         origin.name,
         runtime,
         notes=tuple(notes),
         libraries=origin,
         pending_pairing=pending,
+        unpacked=Unpacked(tree, sha256s),
     )
 
 

@@ -4,16 +4,20 @@ pip cannot do this: `pip download` unpacks a source archive and runs its build b
 engine's archive holds paths too long for Windows.
 """
 
+import hashlib
 import logging
 import re
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ..cache import Cache
-from ..documents import digest_of, file_sha256, read_document, write_document
+from ..documents import digest_of, file_sha256, read_record, write_atomically, write_document
 from ..errors import DoctorError, InputError
 from ..findings import finding
+from ..machine.fingerprint import stamp_of
 from ..machine.redaction import without_credentials
 from .workspace import Workspace
 
@@ -118,13 +122,11 @@ def download_if_changed(
     """
     from .http_client import Transfer, open_client
 
-    settings = workspace.settings
-    timeout_s = float(settings.one("timeout") or settings.one("default-timeout") or _DEFAULT_TIMEOUT_S)
     draft = destination.with_name(f"{destination.name[:100]}.part")
     resumed = draft.exists()
     transfer = Transfer(remote, draft, workspace.progress)
     indexes = [*_indexes(workspace), *filter(None, [index])]
-    with open_client(workspace, timeout_s, indexes, only_from=remote.only_from) as client:
+    with open_client(workspace, _timeout_s(workspace), indexes, only_from=remote.only_from) as client:
         if not transfer.run(client, unless=validator):
             return None
     downloaded = Downloaded(file_sha256(draft), transfer.validator)
@@ -136,6 +138,11 @@ def download_if_changed(
     draft.replace(destination)
     transfer.discard()
     return downloaded
+
+
+def _timeout_s(workspace: Workspace) -> float:
+    settings = workspace.settings
+    return float(settings.one("timeout") or settings.one("default-timeout") or _DEFAULT_TIMEOUT_S)
 
 
 def hash_mismatch(name: str, expected: str, actual: str) -> DoctorError:
@@ -152,6 +159,7 @@ class _DownloadRecord:
     name: str
     sha256: str
     validator: str
+    stamp: str = ""  # while the file has this one, it need not be hashed again
 
 
 @dataclass(frozen=True)
@@ -177,11 +185,12 @@ def kept_file(entry: str, cache: Cache) -> KeptFile | None:
     """What the entry holds, if that is still whole."""
     folder = cache.path("downloads", entry)
     try:
-        record = read_document(folder / _RECORD, "download", _FORMAT, _DownloadRecord)
+        record = read_record(folder / _RECORD, "download", _FORMAT, _DownloadRecord)
         path = folder / Path(record.name).name
-        return KeptFile(path, record.sha256, record.validator) if file_sha256(path) == record.sha256 else None
+        is_whole = record.stamp == stamp_of([path]) or file_sha256(path) == record.sha256
     except (InputError, OSError):
         return None
+    return KeptFile(path, record.sha256, record.validator) if is_whole else None
 
 
 def fetch_file(remote: RemoteFile, entry: str, workspace: Workspace, index: str | None = None) -> KeptFile:
@@ -202,9 +211,45 @@ def fetch_file(remote: RemoteFile, entry: str, workspace: Workspace, index: str 
         if downloaded is None:
             assert kept is not None
             return kept
-        record = _DownloadRecord(path.name, downloaded.sha256, downloaded.validator)
-        write_document(folder / _RECORD, "download", _FORMAT, record)
-        return KeptFile(path, record.sha256, record.validator)
+        return _keep(path, downloaded)
+
+
+def _keep(path: Path, downloaded: Downloaded) -> KeptFile:
+    record = _DownloadRecord(path.name, downloaded.sha256, downloaded.validator, stamp_of([path]))
+    write_document(path.with_name(_RECORD), "download", _FORMAT, record)
+    return KeptFile(path, record.sha256, record.validator)
+
+
+def fetch_range(remote: RemoteFile, start: int, what: str, workspace: Workspace) -> KeptFile | None:
+    """Puts a part of a file in the cache. The hash and the size in `remote` are that part's.
+
+    Returns None if it is not to be had. Downloading the whole file then shows any fault of the host's.
+    """
+    assert remote.size is not None
+    if remote.url.startswith("file:"):
+        data = _read_range(remote.url, start, remote.size)
+    else:
+        from .http_client import download_range, open_client
+
+        with open_client(workspace, _timeout_s(workspace), _indexes(workspace)) as client:
+            task = partial(workspace.progress.task, f"Downloading {what}", in_bytes=True)
+            data = download_range(client, remote.url, start, remote.size, task)
+    sha256 = hashlib.sha256(data).hexdigest()
+    if sha256 != remote.sha256:
+        return None
+    with workspace.cache.locked("downloads", entry_for(remote), workspace.progress) as folder:
+        folder.mkdir(exist_ok=True)
+        write_atomically(folder / "range", data)
+        return _keep(folder / "range", Downloaded(sha256, validator=""))
+
+
+def _read_range(url: str, start: int, size: int) -> bytes:
+    from urllib.request import url2pathname
+
+    with suppress(OSError), open(url2pathname(urlsplit(url).path), "rb") as stream:
+        stream.seek(start)
+        return stream.read(size)
+    return b""
 
 
 def hash_file_of(dependency: Path) -> Path:

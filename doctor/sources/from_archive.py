@@ -7,20 +7,25 @@ from pathlib import Path
 from .. import recipes
 from ..documents import file_sha256, with_home
 from ..engine_facts import LibraryOrigin
-from ..engines.library_archives import library_folder, unpack_libraries
+from ..engines.library_archives import library_folder, unpack_files
 from ..engines.receipt import Receipt
 from ..errors import InputError, unreadable
+from ..facts import ENGINE
 from ..findings import Finding
 from ..machine.redaction import without_credentials
 from ..planning.plan import ReadyMade
 from ..recipe_schema import ArchiveBuild
 from ..versions import major
-from .assembling import wheel_from_libraries
-from .downloads import KeptFile, entry_for, kept_file, named_url
-from .from_compiler import source_download
-from .release_assets import Asset, fetch_archive
-from .source import Download, Source
+from .assembling import Libraries, wheel_from_libraries
+from .binding import bytes_to_fetch, fetch_binding
+from .downloads import entry_for, kept_file, named_url
+from .release_assets import Asset, Fetched, fetch_archive
+from .sharing import unpacked_once
+from .side_by_side import Job, side_by_side
+from .source import Download, Source, Wanted
+from .source_archive import SourceArchive
 from .wheel_cache import Wheel
+from .workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -37,41 +42,87 @@ class ArchiveSource(Source):
         return Asset(release, name.format(tag=release.tag), self.wanted.workspace)
 
     def missing_files(self) -> list[Download]:
-        downloads = source_download(self.wanted)
+        downloads = _binding_download(self.wanted)
         if not self._asset(self.build.file_name).kept():
             downloads.insert(0, Download("llama.cpp's libraries", self.build.download_mb))
-        runtime = self._asset(self.build.cuda_runtime) if self.build.cuda_runtime else None
-        if runtime and self.engine.fetches_cuda_runtime and not runtime.kept():
+        if self._downloads_runtime and not self._asset(self.build.cuda_runtime or "").kept():
             # The same libraries as in NVIDIA's wheels, and so of about the same size.
             wheels = recipes.toolchains()[f"cuda-runtime-{major(self.build.cuda or '')}"]
             downloads.append(Download(wheels.title, wheels.download_mb))
         return downloads
 
     def produce(self, folder: Path) -> Wheel:
-        fetched = self._asset(self.build.file_name).fetch()
-        libraries = unpacked(fetched.file, folder / "libraries")
-        wheel = wheel_from_libraries(
-            libraries, fetched.origin, self.wanted, folder, ptx_will_do=self.engine.ptx_only
-        )
+        workspace = self.wanted.workspace
+        binding = _binding(self.wanted, folder)
+        runtime = Job(partial(self._cuda_runtime, folder / "runtime"), workspace)
+        jobs = (binding, runtime) if self._downloads_runtime else (binding,)
+        with side_by_side(workspace, *jobs) as first:
+            fetched = replace(self._asset(self.build.file_name), workspace=first).fetch()
+            libraries = _downloaded(fetched, folder / "libraries", workspace)
+            wheel = wheel_from_libraries(
+                libraries, binding, self.wanted, folder, ptx_will_do=self.engine.ptx_only
+            )
+            runtime.wait()
         wheel = replace(wheel, notes=(*wheel.notes, *fetched.notes))
         if self.build.cuda_runtime:
-            return replace(wheel, fetch_cuda_runtime=partial(self._cuda_runtime, folder / "runtime"))
+            return replace(wheel, fetch_cuda_runtime=runtime.result)
         return wheel
 
-    def _cuda_runtime(self, folder: Path) -> Path:
-        return unpacked(self._asset(self.build.cuda_runtime or "").fetch().file, folder)
+    @property
+    def _downloads_runtime(self) -> bool:
+        return bool(self.build.cuda_runtime) and self.engine.fetches_cuda_runtime
+
+    def _cuda_runtime(self, folder: Path, workspace: Workspace) -> Path:
+        fetched = replace(self._asset(self.build.cuda_runtime or ""), workspace=workspace).fetch()
+        return _downloaded(fetched, folder, workspace).folder
 
     def made(self, receipt: Receipt) -> bool:
         return receipt.origin == self._asset(self.build.file_name).name
 
 
-def unpacked(kept: KeptFile, folder: Path) -> Path:
-    """The folder of its libraries. A damaged archive is dropped from the cache."""
+def _binding(wanted: Wanted, folder: Path) -> Job[SourceArchive]:
+    return Job(partial(fetch_binding, wanted.plan.release.version, folder), wanted.workspace)
+
+
+def _binding_download(wanted: Wanted) -> list[Download]:
+    size_bytes = bytes_to_fetch(wanted.plan.release.version, wanted.workspace.cache)
+    if size_bytes == 0:
+        return []
+    size_mb = max(1, round(size_bytes / 10**6)) if size_bytes else None
+    return [Download(f"the source of {ENGINE}", size_mb)]
+
+
+def _downloaded(fetched: Fetched, folder: Path, workspace: Workspace) -> Libraries:
+    """The archive's libraries. A damaged archive is dropped from the cache."""
     try:
-        return unpack_libraries(kept.path, folder)
+        return _unpacked(fetched.file.path, fetched.file.sha256, fetched.origin, folder, workspace)
     except InputError:
-        kept.drop()
+        fetched.file.drop()
         raise
+
+
+def _unpacked(
+    archive: Path, sha256: str, origin: LibraryOrigin, folder: Path, workspace: Workspace
+) -> Libraries:
+    """Links the archive's files into `folder`, where cleaning the cache cannot take them away."""
+
+    def unpack(entry: Path) -> dict[str, str]:
+        with workspace.progress.task(f"Unpacking {archive.name}"):
+            sha256s = unpack_files(archive, entry)
+        library_folder(entry, archive.name)  # an archive without libraries is not worth keeping
+        return sha256s
+
+    with unpacked_once(sha256, unpack, workspace) as files:
+        files.share_with(folder)
+    sha256s = {folder / name: digest for name, digest in files.sha256s.items()}
+    return Libraries(library_folder(folder, archive.name), origin, sha256s)
+
+
+def _local(path: Path, folder: Path, workspace: Workspace) -> Libraries:
+    if path.is_dir():
+        return Libraries(library_folder(path), LibraryOrigin(path.name, str(path), None, "local"))
+    sha256 = file_sha256(path)
+    return _unpacked(path, sha256, LibraryOrigin(path.name, str(path), sha256, "local"), folder, workspace)
 
 
 @dataclass(frozen=True)
@@ -91,21 +142,19 @@ class NamedLibraries(Source):
     def missing_files(self) -> list[Download]:
         remote = named_url(self.text)
         if remote is None or kept_file(entry_for(remote), self.wanted.workspace.cache):
-            return source_download(self.wanted)
-        return [Download("the libraries", None), *source_download(self.wanted)]
+            return _binding_download(self.wanted)
+        return [Download("the libraries", None), *_binding_download(self.wanted)]
 
     def produce(self, folder: Path) -> Wheel:
         notes: tuple[Finding, ...] = ()
-        if remote := named_url(self.text):
-            fetched = fetch_archive(remote, self.wanted.workspace)
-            libraries = unpacked(fetched.file, folder / "libraries")
-            origin, notes = fetched.origin, fetched.notes
-        elif (path := with_home(self.text).absolute()).is_dir():
-            libraries, origin = library_folder(path), LibraryOrigin(path.name, str(path), None, "local")
-        else:
-            libraries = unpack_libraries(path, folder / "libraries")
-            origin = LibraryOrigin(path.name, str(path), file_sha256(path), "local")
-        wheel = wheel_from_libraries(libraries, origin, self.wanted, folder, ptx_will_do=True)
+        workspace, binding = self.wanted.workspace, _binding(self.wanted, folder)
+        with side_by_side(workspace, binding) as first:
+            if remote := named_url(self.text):
+                fetched = fetch_archive(remote, first)
+                libraries, notes = _downloaded(fetched, folder / "libraries", workspace), fetched.notes
+            else:
+                libraries = _local(with_home(self.text).absolute(), folder / "libraries", workspace)
+            wheel = wheel_from_libraries(libraries, binding, self.wanted, folder, ptx_will_do=True)
         return replace(wheel, notes=(*wheel.notes, *notes))
 
     def made(self, receipt: Receipt) -> bool:

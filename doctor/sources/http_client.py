@@ -5,8 +5,8 @@ import re
 import ssl
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from urllib.request import getproxies, proxy_bypass
@@ -19,7 +19,7 @@ from ..errors import DoctorError
 from ..findings import finding
 from ..machine.index_settings import IndexSettings
 from ..machine.redaction import without_credentials
-from ..progress import Progress
+from ..progress import Advance, Progress
 from .downloads import RemoteFile
 from .workspace import Workspace
 
@@ -172,6 +172,33 @@ def _certificates(settings: IndexSettings) -> ssl.SSLContext:
 
 
 _NOT_MODIFIED, _PARTIAL, _BAD_RANGE = 304, 206, 416
+
+
+def download_range(
+    client: httpx2.Client,
+    url: str,
+    start: int,
+    size: int,
+    task: Callable[[], AbstractContextManager[Advance]],
+) -> bytes:
+    """Those bytes of the file, unchecked. Empty if the host does not send just them, or breaks off."""
+    span = f"{start}-{start + size - 1}"
+    headers = {"Accept-Encoding": "identity", "Range": f"bytes={span}"}
+    with (
+        suppress(httpx2.RequestError, httpx2.InvalidURL),
+        client.stream("GET", url, headers=headers) as response,
+    ):
+        sent = response.headers.get("Content-Range", "")
+        if response.status_code == _PARTIAL and sent.startswith(f"bytes {span}/"):
+            data = bytearray()
+            with task() as advance:
+                for block in response.iter_raw():
+                    data += block
+                    if len(data) > size:
+                        break
+                    advance(len(data), size)
+            return bytes(data)
+    return b""
 
 
 class Transfer:

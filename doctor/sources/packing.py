@@ -53,6 +53,16 @@ def wheel_name(version: str, system: System) -> str:
     return f"{_STEM}-{version}-py3-none-{platform_tag(system)}.whl"
 
 
+def metadata_folder(version: str) -> str:
+    return f"{_STEM}-{version}.dist-info"
+
+
+def wheel_description(system: System) -> bytes:
+    """The file WHEEL."""
+    fields = "Wheel-Version: 1.0\nGenerator: llama-doctor\nRoot-Is-Purelib: false\n"
+    return f"{fields}Tag: py3-none-{platform_tag(system)}\n".encode()
+
+
 def pack_wheel(
     files: dict[str, Path], version: str, system: System, folder: Path, *, compress: bool = True
 ) -> Path:
@@ -60,7 +70,7 @@ def pack_wheel(
 
     `version` replaces the files' own, whose label, such as +cu121, a lock would not accept.
     """
-    info = f"{_STEM}-{version}.dist-info"
+    info = metadata_folder(version)
     metadata = next(path for name, path in files.items() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
     version_line = f"Version: {version}".encode()
     path = folder / wheel_name(version, system)
@@ -74,11 +84,7 @@ def pack_wheel(
                     rows.append(_add(wheel, re.sub(r"^[^/]+\.dist-info/", f"{info}/", name), stream))
         fields = re.sub(rb"(?m)^Version: [^\r\n]*", version_line, metadata.read_bytes(), count=1)
         rows.append(_add(wheel, f"{info}/METADATA", io.BytesIO(fields)))
-        description = (
-            "Wheel-Version: 1.0\nGenerator: llama-doctor\nRoot-Is-Purelib: false\n"
-            f"Tag: py3-none-{platform_tag(system)}\n"
-        )
-        rows.append(_add(wheel, f"{info}/WHEEL", io.BytesIO(description.encode())))
+        rows.append(_add(wheel, f"{info}/WHEEL", io.BytesIO(wheel_description(system))))
         record = io.StringIO()
         csv.writer(record, lineterminator="\n").writerows([*rows, (f"{info}/RECORD", "", "")])
         _add(wheel, f"{info}/RECORD", io.BytesIO(record.getvalue().encode()))

@@ -17,6 +17,7 @@ from ..planning import cuda_rules
 from ..planning.compatibility import incompatibilities
 from ..planning.plan import Plan, SourceKind
 from .downloads import KeptFile
+from .sharing import is_shared_member, libraries_of
 from .wheel_cache import Wheel
 from .workspace import Workspace
 
@@ -135,9 +136,10 @@ def suitable_wheel(path: Path, sha256: str, origin: str, wanted: Wanted, kept: K
     `kept` is its entry in the cache. A wheel that does not suit stays there; a damaged one is dropped.
     """
     try:
-        if damage := wheel_damage(path):
+        if damage := wheel_damage(path, skip=is_shared_member):
             raise InputError(finding("wheel-corrupt", f"{path.name} is damaged: {damage}."))
-        binary = inspect_path(path)
+        with libraries_of(path, sha256, wanted.workspace) as libraries:
+            binary = inspect_path(path, unpacked=libraries.paths())
     except InputError:
         if kept:
             kept.drop()

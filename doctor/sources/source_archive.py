@@ -16,7 +16,7 @@ from ..documents import file_sha256
 from ..errors import DoctorError
 from ..facts import ENGINE
 from ..findings import finding
-from .downloads import download, project_files
+from .downloads import RemoteFile, download, project_files
 from .workspace import Workspace
 
 MAX_UNPACKED_BYTES = 4 << 30
@@ -64,15 +64,7 @@ def fetch_source(version: str, workspace: Workspace) -> SourceArchive:
         cached = cached_source(version, workspace.cache)
         if cached and cached.is_whole():
             return cached
-        workspace.require_network(f"the source of {ENGINE} {version}")
-        files, complaints = project_files(workspace, ENGINE)
-        archives = [file for file in files if file.version == version and file.name.endswith(".tar.gz")]
-        if not archives:
-            message = f"The package index offers no source archive of {ENGINE} {version}."
-            evidence = [] if files else complaints
-            raise DoctorError(finding("download-failed", message, evidence=evidence))
-        known = recipes.releases().archives.get(version)
-        remote = replace(archives[0], sha256=known.sha256) if known else archives[0]
+        remote = published_source(version, workspace)
         folder.mkdir(exist_ok=True)
         for damaged in folder.glob("*.tar.gz"):
             damaged.unlink()
@@ -80,10 +72,23 @@ def fetch_source(version: str, workspace: Workspace) -> SourceArchive:
         return SourceArchive((folder / "unnamed").replace(folder / f"{sha256}.tar.gz"), sha256)
 
 
+def published_source(version: str, workspace: Workspace) -> RemoteFile:
+    """Where the index has the release's source archive, with our own hash for it if there is one."""
+    workspace.require_network(f"the source of {ENGINE} {version}")
+    files, complaints = project_files(workspace, ENGINE)
+    archives = [file for file in files if file.version == version and file.name.endswith(".tar.gz")]
+    if not archives:
+        message = f"The package index offers no source archive of {ENGINE} {version}."
+        evidence = [] if files else complaints
+        raise DoctorError(finding("download-failed", message, evidence=evidence))
+    known = recipes.releases().archives.get(version)
+    return replace(archives[0], sha256=known.sha256) if known else archives[0]
+
+
 def unpack_source(archive: SourceArchive, destination: Path, only: tuple[str, ...] = ("",)) -> dict[str, int]:
     """Writes plain files only, never outside `destination`, and all or nothing. Returns their sizes.
 
-    `only` limits them to the paths that start so.
+    `only` limits them to the paths that start so. A file that it names is written from any folder.
     """
     draft = destination.with_name(f"{destination.name}~")
     remove_tree(draft)
@@ -91,7 +96,7 @@ def unpack_source(archive: SourceArchive, destination: Path, only: tuple[str, ..
     unused = tuple(f"{folder}/" for folder in recipes.engine().unused_source_dirs)
     total_bytes, sizes = 0, {}
     try:
-        with tarfile.open(archive.path, "r|gz") as tar:
+        with tarfile.open(archive.path, "r|*") as tar:
             for member in tar:
                 path = PurePosixPath(*PurePosixPath(member.name).parts[1:])
                 total_bytes += member.size
@@ -100,7 +105,8 @@ def unpack_source(archive: SourceArchive, destination: Path, only: tuple[str, ..
                 if total_bytes > MAX_UNPACKED_BYTES:
                     raise tarfile.TarError(f"it unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB")
                 needed = member.name.endswith(_READ_BY_CMAKE) or not f"{path}/".startswith(unused)
-                if member.isfile() and path.parts and needed and str(path).startswith(only):
+                needed = str(path) in only or (needed and str(path).startswith(only))
+                if member.isfile() and path.parts and needed:
                     _write_member(tar, member, draft / path)
                     sizes[str(path)] = member.size
     except (tarfile.TarError, zlib.error, EOFError) as error:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import recipes
-from ..cache import Cache, remove_tree, require_space
+from ..cache import Cache, files_under, remove_tree, require_space
 from ..documents import digest_of
 from ..engines.binaries import open_library
+from ..engines.site_packages import is_library
 from ..errors import DoctorError
 from ..findings import finding
 from ..machine import processes
 from ..recipe_schema import Toolchain
+from .sharing import FileState, are_unchanged, read_states, write_states
 from .workspace import Workspace, download_failure
 
 _CUDA_ERROR_STUB_LIBRARY = 34
@@ -77,6 +79,7 @@ def _run(command: list[str], environment: dict[str, str]) -> None:
 
 
 _COMPLETE = ".provisioned"
+_LIBRARIES = ".libraries.json"
 _CONDA_CLIENT = "conda-client"
 
 
@@ -101,9 +104,17 @@ def _stamp(root: Path, recipe: Toolchain) -> str:
 def _is_complete(name: str, recipe: Toolchain, cache: Cache) -> bool:
     root = cache.path("toolchains", name)
     try:
-        return (root / _COMPLETE).read_text() == _stamp(root, recipe)
+        is_current = (root / _COMPLETE).read_text() == _stamp(root, recipe)
     except (OSError, UnicodeDecodeError):
         return False
+    return is_current and are_unchanged(read_states(root / _LIBRARIES) or {}, root)
+
+
+def _record_libraries(root: Path) -> None:
+    """Environments get hard links to a toolchain's libraries, and a user may write through one."""
+    libraries = [path for path in files_under(root) if is_library(path.name) and not path.is_symlink()]
+    states = {path.relative_to(root).as_posix(): FileState.of(path) for path in libraries}
+    write_states(root / _LIBRARIES, states)
 
 
 def still_to_fetch(names: tuple[str, ...], cache: Cache) -> list[Toolchain]:
@@ -130,6 +141,7 @@ def provision(name: str, workspace: Workspace, recipe: Toolchain | None = None) 
                     _from_conda(recipe, root, workspace)
                 else:
                     _from_wheels(recipe, root, workspace)
+                _record_libraries(root)
                 (root / _COMPLETE).write_text(_stamp(root, recipe))
     return Provisioned(workspace.cache.path("toolchains", name), recipe)
 

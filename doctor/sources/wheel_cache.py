@@ -1,8 +1,9 @@
 """Finished wheels with their runtime libraries, by the hash of everything that affects them."""
 
 import shutil
+import zipfile
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from .. import recipes
@@ -12,7 +13,9 @@ from ..engine_facts import LibraryOrigin
 from ..errors import InputError
 from ..findings import Finding
 from ..planning.plan import Plan
+from .sharing import FileState, Unpacked, are_unchanged, libraries_of
 from .source_archive import cached_source
+from .workspace import Workspace
 
 _FORMAT = 1
 
@@ -23,6 +26,9 @@ class _WheelRecord:
     sha256: str
     origin: str
     runtime_bytes: dict[str, int]
+    runtime_states: dict[str, FileState] = field(
+        default_factory=dict
+    )  # environments have links to those files
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,8 @@ class PendingPairing:
 class Wheel:
     """An engine that a source has produced, with what must be installed beside it."""
 
-    path: Path
-    sha256: str
+    path: Path  # the wheel, or the folder of `unpacked`
+    sha256: str  # of that file, or of the list of that folder's files
     origin: str  # "source", or the index or file that it came from
     runtime: dict[str, Path]  # libraries that go beside the engine, by name
     _: KW_ONLY
@@ -45,8 +51,19 @@ class Wheel:
     libraries: LibraryOrigin | None = None
     pending_pairing: PendingPairing | None = None
     wheelhouse: str | None = None
+    unpacked: Unpacked | None = None  # all the files of one that was put together here, and never packed
     # Gives a folder with the cudart and cuBLAS that it was built with, for a machine that has none.
     fetch_cuda_runtime: Callable[[], Path] | None = None
+
+    def write_files(self, folder: Path, workspace: Workspace) -> None:
+        """Puts its files in the folder as it holds them. The large libraries are links, not to be changed."""
+        if self.unpacked:
+            self.unpacked.share_with(folder)
+            return
+        with zipfile.ZipFile(self.path) as archive, libraries_of(self.path, self.sha256, workspace) as large:
+            others = [member for member in archive.infolist() if member.filename not in large.sha256s]
+            archive.extractall(folder, others)  # it drops leading slashes and every ".."
+            large.share_with(folder)
 
 
 def source_build_key(plan: Plan, cache: Cache) -> str | None:
@@ -76,6 +93,7 @@ def cached_wheel(key: str | None, cache: Cache) -> Wheel | None:
         wheel = folder / Path(record.wheel).name
         runtime = {name: folder / "runtime" / name for name in record.runtime_bytes if stays_inside(name)}
         whole = {name: path.stat().st_size for name, path in runtime.items()} == record.runtime_bytes
+        whole = whole and are_unchanged(record.runtime_states, folder / "runtime")
         if not whole or file_sha256(wheel) != record.sha256:
             return None
     except (InputError, OSError):
@@ -95,6 +113,7 @@ def store_wheel(folder: Path, wheel: Path, origin: str, runtime: dict[str, Path]
         file_sha256(stored),
         origin,
         {name: library.stat().st_size for name, library in runtime.items()},
+        {name: FileState.of(folder / "runtime" / name) for name in runtime},
     )
     write_document(folder / "entry.json", "wheel", _FORMAT, record)
     return Wheel(stored, record.sha256, origin, {name: folder / "runtime" / name for name in runtime})

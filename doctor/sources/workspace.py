@@ -4,7 +4,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..cache import Cache, disk_full
@@ -27,9 +27,11 @@ _ROOM_FOR_ANY_STEP_BYTES = 5 * 10**9
 @dataclass(frozen=True)
 class Workspace:
     cache: Cache
-    progress: Progress
+    progress: Progress = field(compare=False)
     offline: bool = False
     target_prefix: str | None = None
+    # Copies that report elsewhere stay equal, so what is remembered for a run holds in all its threads.
+    run: object = field(default_factory=object)
 
     @property
     def settings(self) -> IndexSettings:

@@ -13,7 +13,8 @@ from importlib.metadata import requires
 from pathlib import Path
 
 from llama_doctor.engines.library_archives import unpack_libraries
-from llama_doctor.sources.assembling import add_libraries, unpack_binding
+from llama_doctor.sources.assembling import add_libraries
+from llama_doctor.sources.binding import unpack_binding
 from llama_doctor.sources.packing import pack_wheel
 from packaging.requirements import Requirement
 
