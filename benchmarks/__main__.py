@@ -14,6 +14,7 @@ from . import (
     explain_logs,
     finding,
     inference,
+    installing,
     large_model,
     later_launch,
     later_load,
@@ -28,6 +29,8 @@ from .bench import Bench
 
 PARTS: dict[str, Callable[[Bench], dict[str, float]]] = {
     "ready-made": ready_made.measure,
+    "install-cpu": installing.measure_cpu,
+    "install-cuda": installing.measure_cuda,
     "build": building.measure,
     "inference": inference.measure,
     "tune": tuning.measure,

@@ -12,6 +12,7 @@ from .support.cli import plain_environment
 
 ROOT = Path(__file__).parents[1]
 TABLE = ROOT / "build_recipes/releases.toml"
+RANGES = TABLE.with_name("bindings.toml")
 
 
 def add_release(version, table, environment):
@@ -32,6 +33,9 @@ def test_the_real_release_gets_its_row_back(tmp_path):
     rows = TABLE.read_text().splitlines(keepends=True)
     table = tmp_path / "releases.toml"
     table.write_text("".join(row for row in rows if not row.startswith('"0.3.38"')))
+    ranges = RANGES.read_text().splitlines(keepends=True)
+    (tmp_path / RANGES.name).write_text("".join(row for row in ranges if not row.startswith('"0.3.38" = {')))
     done = add_release("0.3.38", table, plain_environment())
+    assert (tmp_path / RANGES.name).read_text() == RANGES.read_text()
     assert (done.returncode, table.read_text()) == (0, TABLE.read_text())
     assert "new: LLAMA_CONNECT" in done.stdout

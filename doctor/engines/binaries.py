@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -190,10 +191,10 @@ def _inspect_archive(path: Path, unpacked: Mapping[str, Path]) -> Binary:
             if _ENGINE_FILE.match(name)
         }
         check_unpacked_size(path, sum(size for _, size in engine))
-        libraries = set()
+        libraries: set[Path] = set()
         for member in engine.values():
-            if (on_disk := unpacked.get(member.filename)) and is_binary_file(on_disk):
-                libraries.add(on_disk)
+            if on_disk := unpacked.get(member.filename):
+                libraries.update(filter(is_binary_file, [on_disk]))
                 continue
             with archive.open(member) as source:
                 if is_binary(start := source.read(MAGIC_BYTES)):
@@ -206,25 +207,66 @@ def _inspect_archive(path: Path, unpacked: Mapping[str, Path]) -> Binary:
         return _inspect_files(libraries, set(names.values()))
 
 
+@dataclass(frozen=True, kw_only=True)
+class _OneLibrary:
+    headers: Library  # whose file is closed
+    backends: set[str]
+    cubins: set[str]
+    ptx: set[str]
+    gfx: set[str]
+    cpu_features: set[str] | None
+
+
+def _read_library(path: Path) -> _OneLibrary:
+    with open_library(path) as (library, _), path.open("rb") as stream:
+        backends, features = _backends_in(library, path.name), None
+        if any(library.code_of(symbol) is not None for symbol in _ENGINE_SYMBOLS):
+            backends.add("cpu")
+            features = cpu_features(library)
+        cubins, ptx = cuda_code(library, stream)
+        return _OneLibrary(
+            # Without the parser's functions, which hold all that it has read.
+            headers=replace(library, code_of=lambda _: None, imports=set),
+            backends=backends,
+            cubins=cubins,
+            ptx=ptx,
+            gfx=gfx_targets(library, stream),
+            cpu_features=features,
+        )
+
+
+_linked_libraries: dict[tuple[str, int, int, int, int], _OneLibrary] = {}
+
+
+def _read_once_if_linked(path: Path) -> _OneLibrary:
+    """setup meets a shared library in the cache, in the stage and in the environment."""
+    status = path.stat()
+    if status.st_nlink < 2 or not status.st_ino:
+        return _read_library(path)
+    key = (path.name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+    if key not in _linked_libraries:
+        _linked_libraries[key] = _read_library(path)
+    return _linked_libraries[key]
+
+
 def _inspect_files(paths: Iterable[Path], present: set[str]) -> Binary:
     backends, cubins, ptx, gfx, needs, versions, run_path = (set[str]() for _ in range(7))
     platforms, cpu_variants, names = set(), [], []
     macos_versions: list[str] = []
     for path in sorted(paths):
         names.append(path.name)
-        with open_library(path) as (library, _), path.open("rb") as stream:
-            platforms.add((library.os, library.arch))
-            needs.update(library.needs)
-            versions.update(library.symbol_versions)
-            run_path.update(library.run_path)
-            macos_versions += filter(None, [library.oldest_macos])
-            own = _backends_in(library, path.name)
-            gfx |= gfx_targets(library, stream)
-            new_cubins, new_ptx = cuda_code(library, stream)
-            cubins, ptx, backends = cubins | new_cubins, ptx | new_ptx, backends | own
-            if any(library.code_of(symbol) is not None for symbol in _ENGINE_SYMBOLS):
-                backends.add("cpu")
-                cpu_variants.append(cpu_features(library))
+        found = _read_once_if_linked(path)
+        library = found.headers
+        platforms.add((library.os, library.arch))
+        needs.update(library.needs)
+        versions.update(library.symbol_versions)
+        run_path.update(library.run_path)
+        macos_versions += filter(None, [library.oldest_macos])
+        backends |= found.backends
+        cubins |= found.cubins
+        ptx |= found.ptx
+        gfx |= found.gfx
+        cpu_variants.append(found.cpu_features)
     if len(platforms) > 1:
         mixed = " and ".join(sorted("-".join(platform) for platform in platforms))
         raise unreadable(f"The libraries are for different platforms ({mixed}); name one build.")

@@ -7,11 +7,12 @@ import stat
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, cast
 
 from ..cache import link_or_copy
 from ..documents import stays_inside
@@ -23,6 +24,8 @@ from .binaries import MAX_FILES, MAX_UNPACKED_BYTES, ZIP_ERRORS, inspect_path
 _LLAMA = re.compile(r"(?i)(lib)?llama(\.[\w.]+)?\.(so[.\d]*|dylib|dll)")
 _MOST_LINK_STEPS = 8
 _BLOCK_BYTES = 1 << 18
+_COMPRESSED_BYTES = 1 << 16
+_GZIP_MAGIC, _GZIP_WINDOW = b"\x1f\x8b", zlib.MAX_WBITS | 16
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ def _zip_members(archive: Path) -> Iterator[_Member]:
 
 
 def _tar_members(archive: Path) -> Iterator[_Member]:
-    with tarfile.open(archive) as opened:
+    with archive.open("rb") as stream, _open_tar(stream) as opened:
         for member in opened:
             if member.isfile():
                 yield _Member(member.name, member.size, opened.extractfile(member))
@@ -121,6 +124,54 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
         # tarfile stops at the last member, before the checksum that ends the compressed stream.
         while opened.fileobj and opened.fileobj.read(1 << 20):
             pass
+
+
+def _open_tar(stream: IO[bytes]) -> tarfile.TarFile:
+    is_gzip = stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+    stream.seek(0)
+    if is_gzip:
+        return tarfile.open(fileobj=cast(IO[bytes], _Inflating(stream)), mode="r:")
+    return tarfile.open(fileobj=stream)
+
+
+class _Inflating:
+    """Reads a gzip file, forwards only. Python 3.11's own reader takes half as long again over cuBLAS."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._position = stream, 0
+        self._inflater = zlib.decompressobj(_GZIP_WINDOW)
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise tarfile.ReadError("a member lies before the one that it follows")
+        while self.read(min(position - self._position, _BLOCK_BYTES)):
+            pass
+
+    def read(self, size: int) -> bytes:
+        end, parts = self._position + size, []
+        while self._position < end:
+            if self._inflater.eof:  # padding or another gzip stream may follow
+                compressed = self._after_padding()
+                if not compressed:
+                    break
+                self._inflater = zlib.decompressobj(_GZIP_WINDOW)
+            else:
+                compressed = self._inflater.unconsumed_tail or self._stream.read(_COMPRESSED_BYTES)
+            part = self._inflater.decompress(compressed, end - self._position)
+            if not (part or compressed or self._inflater.eof):
+                raise EOFError("it is cut short")
+            parts.append(part)
+            self._position += len(part)
+        return b"".join(parts)
+
+    def _after_padding(self) -> bytes:
+        rest = self._inflater.unused_data.lstrip(b"\0")
+        while not rest and (block := self._stream.read(_COMPRESSED_BYTES)):
+            rest = block.lstrip(b"\0")
+        return rest
 
 
 def _beside(name: str, target: str) -> str:

@@ -21,11 +21,12 @@ from ..documents import file_sha256
 from ..engines.binaries import wheel_damage
 from ..engines.requirements import absent_requirements, requirements, wheel_requirements, within
 from ..engines.site_packages import Layout
-from ..errors import DoctorError
+from ..errors import DoctorError, InputError
 from ..facts import ENGINE, Target
 from ..findings import Finding, finding
 from ..machine.system import canonical_arch
 from ..sources.downloads import hash_file_of
+from ..sources.sharing import is_shared_member, libraries_of
 from ..sources.source import WheelSupply
 from ..sources.workspace import Workspace
 from ..versions import numbers
@@ -135,7 +136,7 @@ def missing_dependencies(
     earlier = WheelSupply([path.name for path in kept.glob("*.whl")], kept.joinpath)
     reasons = []
     for at_hand in filter(None, [supply, earlier]):
-        chosen = _from_supply(need, at_hand)
+        chosen = _from_supply(need, at_hand, workspace)
         if not isinstance(chosen, str):
             return chosen, notes
         reasons.append(chosen)
@@ -176,16 +177,29 @@ def unknown_extras(wheel: Path, target: Target, extras: Sequence[str]) -> list[F
     ]
 
 
-def _from_supply(need: _MissingPackages, supply: WheelSupply) -> list[Path] | str:
+def _from_supply(need: _MissingPackages, supply: WheelSupply, workspace: Workspace) -> list[Path] | str:
     fetch = cache(supply.fetch)
 
     def requirements_of(filename: str) -> list[Requirement] | None:
         needed = wheel_requirements(fetch(filename), need.target, check=True)
-        return None if needed is None else within(need.bounds, needed)
+        if needed is None or not _is_sound(fetch(filename), workspace):
+            return None
+        return within(need.bounds, needed)
 
     wanted = within(need.bounds, need.absent)
     chosen = choose_wheels(wanted, supply.filenames, need.installed, need.target, requirements_of)
     return chosen if isinstance(chosen, str) else list(map(fetch, chosen))
+
+
+def _is_sound(wheel: Path, workspace: Workspace) -> bool:
+    """Its large libraries are checked by unpacking them, which an earlier setup may have done."""
+    try:
+        if wheel_damage(wheel, skip=is_shared_member):
+            return False
+        with libraries_of(wheel, file_sha256(wheel), workspace):
+            return True
+    except InputError:
+        return False
 
 
 def _fetch(need: _MissingPackages, folder: Path, workspace: Workspace) -> list[Path]:

@@ -163,7 +163,7 @@ class Installer:
             metadata, self.layout, folder, workspace, supply, request.extras, self.bounds
         )
         for dependency in dependencies:
-            stage_wheel(dependency, stage)
+            stage_wheel(dependency, stage, workspace)
         return notes
 
     def _with_declined_gpus(self, receipt: Receipt) -> Receipt:

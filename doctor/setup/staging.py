@@ -8,7 +8,7 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -61,10 +61,10 @@ class Stage:
         return sorted(self.site_packages.glob("*.dist-info"))
 
 
-def stage_wheel(wheel: Path, stage: Stage, libraries: Unpacked | None = None) -> Path:
+def stage_wheel(wheel: Path, stage: Stage, workspace: Workspace, sha256: str | None = None) -> Path:
     """Unpacks a wheel into the stage, and returns its metadata folder.
 
-    It links to those of the wheel's files that are among `libraries`.
+    Its large libraries are links to those in the cache.
     It writes no direct_url.json, which would make uv replace the build.
     """
     target = stage.layout.target
@@ -72,7 +72,11 @@ def stage_wheel(wheel: Path, stage: Stage, libraries: Unpacked | None = None) ->
     scheme["purelib"] = scheme["platlib"]
     scheme["headers"] = str(stage.mirror(target.paths["data"]) / "include")
     try:
-        with WheelFile.open(wheel) as source, warnings.catch_warnings():
+        with (
+            libraries_of(wheel, sha256 or file_sha256(wheel), workspace) as libraries,
+            WheelFile.open(wheel) as source,
+            warnings.catch_warnings(),
+        ):
             # Some wheels, such as numpy 1.26.4's, hold a __pycache__, which is skipped with a warning.
             warnings.simplefilter("ignore", RuntimeWarning)
             destination = _LinkingDestination(scheme, target.python, get_launcher_kind(), libraries=libraries)
@@ -80,15 +84,17 @@ def stage_wheel(wheel: Path, stage: Stage, libraries: Unpacked | None = None) ->
             return stage.site_packages / source.dist_info_dir
     except (InstallerError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise DoctorError(finding("wheel-corrupt", f"{wheel.name} is not a sound wheel: {error}")) from None
+    except InputError as error:  # no fault of the command line, as its exit status would say
+        raise DoctorError(*error.findings) from None
 
 
 @dataclass
 class _LinkingDestination(SchemeDictionaryDestination):
-    libraries: Unpacked | None = None
+    libraries: Unpacked = field(kw_only=True)
 
     def write_to_fs(self, scheme: Scheme, path: str, stream: BinaryIO, is_executable: bool) -> RecordEntry:  # noqa: FBT001
-        name = getattr(stream, "name", None)  # a zip's member has its name in the wheel
-        if self.libraries is None or name not in self.libraries.sha256s:
+        name = getattr(stream, "name", "")  # a zip's member has its name in the wheel
+        if name not in self.libraries.sha256s:
             return super().write_to_fs(scheme, path, stream, is_executable)
         link = Path(self.scheme_dict[scheme], path)
         if link.exists():
@@ -104,14 +110,10 @@ def _as_in_record(sha256: str) -> str:
 
 
 def stage_engine(wheel: Wheel, stage: Stage, workspace: Workspace) -> Path:
-    """Like `stage_wheel`, but the large libraries are links to those in the cache."""
+    """Stages the engine, whether or not it was ever packed, and returns its metadata folder."""
     if wheel.unpacked:
         return _stage_files(wheel.unpacked, stage)
-    try:
-        with libraries_of(wheel.path, wheel.sha256, workspace) as libraries:
-            return stage_wheel(wheel.path, stage, libraries)
-    except InputError as error:  # no fault of the command line, as its exit status would say
-        raise DoctorError(*error.findings) from None
+    return stage_wheel(wheel.path, stage, workspace, wheel.sha256)
 
 
 def _stage_files(files: Unpacked, stage: Stage) -> Path:
@@ -167,7 +169,11 @@ def stage_loader(metadata: Path, stage: Stage) -> None:
 
 
 def _top_level(path: Path, site_packages: Path) -> Path | None:
-    return site_packages / path.relative_to(site_packages).parts[0] if site_packages in path.parents else None
+    # By parts, since Path.parents and relative_to() are slow over numpy's thousand files.
+    depth = len(site_packages.parts)
+    if len(path.parts) > depth and path.parts[:depth] == site_packages.parts:
+        return site_packages / path.parts[depth]
+    return None
 
 
 def engine_paths(layout: Layout) -> list[Path]:

@@ -4,7 +4,7 @@ The binding is pure Python over ctypes, and loads whatever is in llama_cpp/lib.
 """
 
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from ..planning.backends import rules_of
 from .binding import METADATA_FOLDER, unpack_binding
 from .packing import metadata_folder, wheel_description
 from .runtime_libraries import runtime_libraries
-from .sharing import Unpacked, copy_file, share
+from .sharing import Unpacked, copy_file, share, share_copy
 from .side_by_side import Job
 from .source import Wanted, require_suitable
 from .source_archive import SourceArchive
@@ -36,17 +36,14 @@ class Libraries:
 
     folder: Path
     origin: LibraryOrigin
-    # Of the files that we unpacked, by path. The user's own files have none, and are copied and not linked.
+    # Of the files that we unpacked, by path. The user's own files have none.
     sha256s: Mapping[Path, str] = field(default_factory=dict)
 
 
 def add_libraries(
-    source: Path, package: Path, backend: Backend, shared: Container[Path] = ()
-) -> dict[Path, Path]:
-    """Adds what the binding opens, the backend plugins and all that those need, and makes them load.
-
-    Only the files in `shared` may be linked. Returns the original of each file that was added.
-    """
+    source: Path, package: Path, backend: Backend, place: Callable[[Path, Path], object] = copy_file
+) -> None:
+    """Copies what the binding opens, the backend plugins and all that those need, and makes them load."""
     present = files_in(source)
     opened = [name for name in present if OPENED.fullmatch(name)]
     if not any("llama" in name for name in opened):
@@ -56,15 +53,10 @@ def add_libraries(
     data = [path for glob in recipes.backends()[backend].opened_at_run_time for path in source.glob(glob)]
     beside = [path.name.lower() for path in data if path.parent == source]
     needed = with_needs([*opened, *plugins, *beside, *hip_runtime(present)], present)
-    originals = {}
     for path in {*map(present.__getitem__, needed), *data, *source.glob("LICENSE*")}:
         if path.is_file():
-            added = package / "lib" / path.relative_to(source)
-            place = share if path in shared else copy_file
-            place(path, added)
-            originals[added] = path
+            place(path, package / "lib" / path.relative_to(source))
     add_loader(package, always=True)
-    return originals
 
 
 _HOW_CHECKED = {
@@ -84,13 +76,21 @@ def wheel_from_libraries(
     binary = inspect_path(libraries.folder, engine_only=True)
     require_suitable(binary, wanted, ptx_will_do=ptx_will_do)
     source, tree = binding.result(), folder / "wheel"
+    known: dict[Path, str] = {}
+
+    def place(original: Path, added: Path) -> None:
+        if original in libraries.sha256s:
+            share(original, added)
+            known[added] = libraries.sha256s[original]
+        else:
+            known[added] = share_copy(original, added, wanted.workspace)
+
     with wanted.workspace.progress.task("Making a wheel of the binding and these libraries"):
         commit = unpack_binding(source, tree)
         metadata = (tree / METADATA_FOLDER).rename(tree / metadata_folder(plan.release.version))
         (metadata / "WHEEL").write_bytes(wheel_description(wanted.machine.system))
-        originals = add_libraries(libraries.folder, tree / PACKAGE, plan.backend, libraries.sha256s)
+        add_libraries(libraries.folder, tree / PACKAGE, plan.backend, place)
         notes, pending = _pairing(tree / PACKAGE, commit, wanted)
-        known = {path: libraries.sha256s.get(original) for path, original in originals.items()}
         sha256s = {
             path.relative_to(tree).as_posix(): known.get(path) or file_sha256(path)
             for path in sorted(files_under(tree))

@@ -74,7 +74,10 @@ def _fetch_range(version: str, pinned: BindingRange, workspace: Workspace) -> Ke
     else:
         url = published_source(version, workspace).url
     remote = RemoteFile(url, sha256=pinned.sha256, size=pinned.bytes)
-    return fetch_range(remote, pinned.start, f"the Python files of {ENGINE} {version}", workspace)
+    kept = fetch_range(remote, pinned.start, f"the Python files of {ENGINE} {version}", workspace)
+    if kept is None:
+        workspace.progress.say("The binding's files could not be had alone, so the whole source is needed.")
+    return kept
 
 
 def archive_of_range(data: bytes, pinned: BindingRange, header: str, path: Path) -> SourceArchive:

@@ -54,10 +54,10 @@ class ArchiveSource(Source):
     def produce(self, folder: Path) -> Wheel:
         workspace = self.wanted.workspace
         binding = _binding(self.wanted, folder)
-        runtime = Job(partial(self._cuda_runtime, folder / "runtime"), workspace)
+        runtime = Job(partial(self._fetch, self.build.cuda_runtime or ""), workspace)
         jobs = (binding, runtime) if self._downloads_runtime else (binding,)
         with side_by_side(workspace, *jobs) as first:
-            fetched = replace(self._asset(self.build.file_name), workspace=first).fetch()
+            fetched = self._fetch(self.build.file_name, first)
             libraries = _downloaded(fetched, folder / "libraries", workspace)
             wheel = wheel_from_libraries(
                 libraries, binding, self.wanted, folder, ptx_will_do=self.engine.ptx_only
@@ -65,16 +65,18 @@ class ArchiveSource(Source):
             runtime.wait()
         wheel = replace(wheel, notes=(*wheel.notes, *fetched.notes))
         if self.build.cuda_runtime:
-            return replace(wheel, fetch_cuda_runtime=runtime.result)
+            return replace(wheel, fetch_cuda_runtime=partial(self._cuda_runtime, runtime, folder / "runtime"))
         return wheel
 
     @property
     def _downloads_runtime(self) -> bool:
         return bool(self.build.cuda_runtime) and self.engine.fetches_cuda_runtime
 
-    def _cuda_runtime(self, folder: Path, workspace: Workspace) -> Path:
-        fetched = replace(self._asset(self.build.cuda_runtime or ""), workspace=workspace).fetch()
-        return _downloaded(fetched, folder, workspace).folder
+    def _fetch(self, name: str, workspace: Workspace) -> Fetched:
+        return replace(self._asset(name), workspace=workspace).fetch()
+
+    def _cuda_runtime(self, download: Job[Fetched], folder: Path) -> Path:
+        return _downloaded(download.result(), folder, self.wanted.workspace).folder
 
     def made(self, receipt: Receipt) -> bool:
         return receipt.origin == self._asset(self.build.file_name).name

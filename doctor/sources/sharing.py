@@ -128,6 +128,22 @@ def unpacked_once(
         yield Unpacked(folder, {name: state.sha256 for name, state in states.items()})
 
 
+def share_copy(source: Path, destination: Path, workspace: Workspace) -> str:
+    """Like `share`, for a file of the user's, which their next build may overwrite. Returns its hash."""
+    if not _is_shared(source.name, source.stat().st_size):
+        copy_file(source, destination)
+        return file_sha256(destination)
+
+    def copy(folder: Path) -> dict[str, str]:
+        with source.open("rb") as data:
+            return {source.name: write_hashed(data, folder / source.name)}
+
+    with unpacked_once(file_sha256(source), copy, workspace) as cached:
+        ((name, sha256),) = cached.sha256s.items()
+        link_or_copy(cached.folder / name, destination)
+    return sha256
+
+
 def _discard(entry: Path) -> None:
     """Empties the entry's place. Windows deletes no DLL that is loaded through any link, but can move it."""
     remove_tree(entry)

@@ -69,14 +69,15 @@ class _Storage(_Handler):
         path = host.signed.pop(urlsplit(self.path).query, None)
         data = path.read_bytes() if path else b""
         tag = f'"{hashlib.sha256(data).hexdigest()[:16]}"'
-        start = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
+        start = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if path is None or "Authorization" in self.headers:
             status, body, headers = 403, b"", {}
         elif self.headers.get("If-None-Match") == tag:
             status, body, headers = 304, b"", {}
         elif start and self.headers.get("If-Range", tag) == tag:
-            status, body = 206, data[int(start[1]) :]
-            headers = {"Content_Range": f"bytes {start[1]}-{len(data) - 1}/{len(data)}"}
+            last = min(int(start[2] or len(data)), len(data) - 1)
+            status, body = 206, data[int(start[1]) : last + 1]
+            headers = {"Content_Range": f"bytes {start[1]}-{last}/{len(data)}"}
         else:
             status, body, headers = 200, data, {}
         host.statuses.append(status)
