@@ -160,7 +160,10 @@ class _Inflating:
                 self._inflater = zlib.decompressobj(_GZIP_WINDOW)
             else:
                 compressed = self._inflater.unconsumed_tail or self._stream.read(_COMPRESSED_BYTES)
-            part = self._inflater.decompress(compressed, end - self._position)
+            try:
+                part = self._inflater.decompress(compressed, end - self._position)
+            except zlib.error:
+                raise tarfile.ReadError("its data is damaged, or does not match its CRC") from None
             if not (part or compressed or self._inflater.eof):
                 raise EOFError("it is cut short")
             parts.append(part)
