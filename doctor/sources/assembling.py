@@ -31,7 +31,7 @@ from .wheel_cache import PendingPairing, Wheel
 
 
 @dataclass(frozen=True)
-class Libraries:
+class LibraryFolder:
     """A folder of llama.cpp's libraries."""
 
     folder: Path
@@ -68,7 +68,7 @@ _HOW_CHECKED = {
 
 
 def wheel_from_libraries(
-    libraries: Libraries, binding: Job[SourceArchive], wanted: Wanted, folder: Path, *, ptx_will_do: bool
+    libraries: LibraryFolder, binding: Job[SourceArchive], wanted: Wanted, folder: Path, *, ptx_will_do: bool
 ) -> Wheel:
     """Raises unless the libraries suit both the machine and the binding."""
     plan, origin = wanted.plan, libraries.origin

@@ -16,7 +16,7 @@ from ..machine.redaction import without_credentials
 from ..planning.plan import ReadyMade
 from ..recipe_schema import ArchiveBuild
 from ..versions import major
-from .assembling import Libraries, wheel_from_libraries
+from .assembling import LibraryFolder, wheel_from_libraries
 from .binding import bytes_to_fetch, fetch_binding
 from .downloads import entry_for, kept_file, named_url
 from .release_assets import Asset, Fetched, fetch_archive
@@ -94,7 +94,7 @@ def _binding_download(wanted: Wanted) -> list[Download]:
     return [Download(f"the source of {ENGINE}", size_mb)]
 
 
-def _downloaded(fetched: Fetched, folder: Path, workspace: Workspace) -> Libraries:
+def _downloaded(fetched: Fetched, folder: Path, workspace: Workspace) -> LibraryFolder:
     """The archive's libraries. A damaged archive is dropped from the cache."""
     try:
         return _unpacked(fetched.file.path, fetched.file.sha256, fetched.origin, folder, workspace)
@@ -105,11 +105,11 @@ def _downloaded(fetched: Fetched, folder: Path, workspace: Workspace) -> Librari
 
 def _unpacked(
     archive: Path, sha256: str, origin: LibraryOrigin, folder: Path, workspace: Workspace
-) -> Libraries:
+) -> LibraryFolder:
     """Links the archive's files into `folder`, where cleaning the cache cannot take them away."""
 
     def unpack(entry: Path) -> dict[str, str]:
-        with workspace.progress.task(f"Unpacking {archive.name}"):
+        with workspace.progress.task("Unpacking the libraries"):
             sha256s = unpack_files(archive, entry)
         library_folder(entry, archive.name)  # an archive without libraries is not worth keeping
         return sha256s
@@ -117,12 +117,12 @@ def _unpacked(
     with unpacked_once(sha256, unpack, workspace) as files:
         files.share_with(folder)
     sha256s = {folder / name: digest for name, digest in files.sha256s.items()}
-    return Libraries(library_folder(folder, archive.name), origin, sha256s)
+    return LibraryFolder(library_folder(folder, archive.name), origin, sha256s)
 
 
-def _local(path: Path, folder: Path, workspace: Workspace) -> Libraries:
+def _local(path: Path, folder: Path, workspace: Workspace) -> LibraryFolder:
     if path.is_dir():
-        return Libraries(library_folder(path), LibraryOrigin(path.name, str(path), None, "local"))
+        return LibraryFolder(library_folder(path), LibraryOrigin(path.name, str(path), None, "local"))
     sha256 = file_sha256(path)
     return _unpacked(path, sha256, LibraryOrigin(path.name, str(path), sha256, "local"), folder, workspace)
 
