@@ -49,6 +49,24 @@ class Releases(Table, frozen=True):
     archives: dict[str, PinnedSource]
 
 
+class BindingRange(Table, frozen=True):
+    """A row of bindings.toml, which explains the fields."""
+
+    start: int
+    bytes: int
+    sha256: str
+    skip: int
+    tar_bytes: int
+    commit: str
+    header: str
+
+
+class Bindings(Table, frozen=True):
+    source: str
+    releases: dict[str, BindingRange]
+    headers: dict[str, str]
+
+
 class BackendRecipe(Table, frozen=True):
     source: str
     title: str

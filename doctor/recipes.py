@@ -42,6 +42,11 @@ def releases() -> recipe_schema.Releases:
 
 
 @cache
+def bindings() -> recipe_schema.Bindings:
+    return _load("bindings.toml", recipe_schema.Bindings)
+
+
+@cache
 def backends() -> dict[Backend, recipe_schema.BackendRecipe]:
     return _load("backends.toml", dict[Backend, recipe_schema.BackendRecipe])
 

@@ -18,7 +18,7 @@ from llama_doctor.cli.running import StderrProgress
 from llama_doctor.errors import DoctorError, unreadable
 from llama_doctor.planning.release import newest_known
 from llama_doctor.sources import github_api
-from llama_doctor.sources.assembling import unpack_binding
+from llama_doctor.sources.binding import unpack_binding
 from llama_doctor.sources.release_assets import asset_digests
 from llama_doctor.sources.source_archive import fetch_source
 from llama_doctor.sources.workspace import Workspace

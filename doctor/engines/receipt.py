@@ -86,8 +86,12 @@ def engine_libraries(site_packages: Path) -> list[Path]:
     return [path for path in paths if is_library(path.name) and path.is_file()]
 
 
-def libraries_digest(site_packages: Path) -> str:
-    return digest_of({path.name: file_sha256(path) for path in engine_libraries(site_packages)})
+def libraries_digest(site_packages: Path, known: dict[Path, str] | None = None) -> str:
+    """`known` has hashes that need not be taken again."""
+    known = known or {}
+    return digest_of(
+        {path.name: known.get(path) or file_sha256(path) for path in engine_libraries(site_packages)}
+    )
 
 
 def describes_installed(receipt: Receipt, layout: Layout) -> bool:

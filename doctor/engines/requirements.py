@@ -47,10 +47,10 @@ def wheel_requirements(
 ) -> list[Requirement] | None:
     """The requirements of a wheel, or of the .dist-info folder that was installed from one.
 
-    None if it cannot be read or, under `check`, is not for this Python or has a damaged file.
+    None if it cannot be read or, under `check`, is not for this Python.
     """
     try:
-        fields = BytesHeaderParser().parsebytes(_metadata_of(wheel, check=check))
+        fields = BytesHeaderParser().parsebytes(_metadata_of(wheel))
         if check and target.version not in SpecifierSet(fields["Requires-Python"] or ""):
             return None
     except (zipfile.BadZipFile, zlib.error, EOFError, StopIteration, ValueError, FileNotFoundError):
@@ -67,12 +67,10 @@ def wheel_requirements(
         wanted |= further
 
 
-def _metadata_of(wheel: Path, *, check: bool) -> bytes:
+def _metadata_of(wheel: Path) -> bytes:
     if wheel.suffix == ".dist-info":
         return (wheel / "METADATA").read_bytes()
     with zipfile.ZipFile(wheel) as archive:
-        if check and archive.testzip():
-            raise zipfile.BadZipFile
         name = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
         return archive.read(name)
 

@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -54,8 +53,7 @@ def unpacked(
 
     `foreign` is the system that the wheel is for, if that is not the builder's.
     """
-    with zipfile.ZipFile(wheel.path) as archive:
-        archive.extractall(folder)  # it drops leading slashes and every ".."
+    wheel.write_files(folder, workspace)
     if not any(map(fork_of, folder.glob("*.dist-info"))):
         add_loader(folder / PACKAGE)
     libraries = library_dir_of(folder / PACKAGE)

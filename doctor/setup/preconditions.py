@@ -85,7 +85,10 @@ _GENERIC_WRITE, _SHARE_ALL, _OPEN_EXISTING, _SHARING_VIOLATION = 0x40000000, 7, 
 
 def require_unlocked(layout: Layout) -> None:
     """Raises, naming the programs, if one has a DLL of the installed engine loaded."""
-    locked = next(filter(_is_loaded, (layout.site_packages / PACKAGE).rglob("*.dll")), None)
+    dlls = list((layout.site_packages / PACKAGE).rglob("*.dll"))
+    # A DLL with other links may be loaded by another environment, which does not keep this link from moving.
+    own = [dll for dll in dlls if dll.lstat().st_nlink == 1]
+    locked = next(filter(_is_loaded, own or dlls), None)
     if locked:
         holders = " and ".join(_holders(locked)) or "a running program"
         raise DoctorError(finding("files-in-use", f"{locked} is loaded by {holders}. Nothing was changed."))

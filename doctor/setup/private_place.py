@@ -51,7 +51,7 @@ def add_packages(
         stage = Stage(folder / "r", layout)
         wheels, notes = missing_dependencies(metadata, layout, folder, workspace, extras=extras)
         for wheel in wheels:
-            stage_wheel(wheel, stage)
+            stage_wheel(wheel, stage, workspace)
         if wheels:
             with transaction.exclusively(layout, workspace.progress), transaction.installing(stage):
                 pass
