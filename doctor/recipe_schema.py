@@ -66,6 +66,24 @@ class ReleaseNames(Table, frozen=True):
     fork: NameHistory
 
 
+class BindingRange(Table, frozen=True):
+    """A row of bindings.toml, which explains the fields."""
+
+    start: int
+    bytes: int
+    sha256: str
+    skip: int
+    tar_bytes: int
+    commit: str
+    header: str
+
+
+class Bindings(Table, frozen=True):
+    source: str
+    releases: dict[str, BindingRange]
+    headers: dict[str, str]
+
+
 class BackendRecipe(Table, frozen=True):
     source: str
     title: str

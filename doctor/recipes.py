@@ -47,6 +47,11 @@ def release_names() -> recipe_schema.ReleaseNames:
 
 
 @cache
+def bindings() -> recipe_schema.Bindings:
+    return _load("bindings.toml", recipe_schema.Bindings)
+
+
+@cache
 def backends() -> dict[Backend, recipe_schema.BackendRecipe]:
     return _load("backends.toml", dict[Backend, recipe_schema.BackendRecipe])
 

@@ -8,8 +8,9 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -81,15 +82,19 @@ def check_unpacked_size(path: Path, size_bytes: int) -> None:
         raise unreadable(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB, which is the limit.")
 
 
-def wheel_damage(path: Path) -> str | None:
-    """Reads every file in a wheel, and says what is wrong with it. None if it is sound."""
+def wheel_damage(path: Path, skip: Callable[[zipfile.ZipInfo], bool] | None = None) -> str | None:
+    """Reads the files in a wheel, and says what is wrong with it. None if it is sound.
+
+    `skip` chooses files that the caller will read anyway.
+    """
     from packaging.metadata import parse_email
 
     try:
         with zipfile.ZipFile(path) as archive:
             check_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
-            if damaged := archive.testzip():
-                return f"the data of {damaged} does not match its checksum"
+            for member in archive.infolist():
+                if not (skip and skip(member)) and not _matches_checksum(archive, member):
+                    return f"the data of {member.filename} does not match its checksum"
             names = [name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
             if len(names) != 1:
                 return f"it has {len(names)} METADATA files"
@@ -102,6 +107,16 @@ def wheel_damage(path: Path) -> str | None:
     return None
 
 
+def _matches_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+    try:
+        with archive.open(member) as data:
+            while data.read(1 << 20):
+                pass
+    except zipfile.BadZipFile:
+        return False
+    return True
+
+
 MAX_FILES = 100_000
 _ENGINE_FILE = re.compile(r"(lib)?(llama|ggml|mtmd|llava)", re.IGNORECASE)
 _SHARED_FOLDER = re.compile(r"lib|lib64|\w+-linux-\w+")
@@ -109,10 +124,13 @@ _OF_PROGRAMS = re.compile(r"(lib)?llama-|ggml-rpc-server", re.IGNORECASE)
 _ENGINE_SYMBOLS = ("ggml_backend_cpu_init", "ggml_graph_compute")
 
 
-def inspect_path(path: Path, *, engine_only: bool = False) -> Binary:
+def inspect_path(
+    path: Path, *, engine_only: bool = False, unpacked: Mapping[str, Path] | None = None
+) -> Binary:
     """Reads what a wheel, a folder or a library was built for. Raises InputError if it cannot.
 
     `engine_only` leaves out a folder's programs, their own libraries and its subfolders.
+    `unpacked` has those of a wheel's files that are on the disk already, by their names in it.
     """
     is_unpacking = False
     try:
@@ -124,7 +142,7 @@ def inspect_path(path: Path, *, engine_only: bool = False) -> Binary:
             raise unreadable(f"{path} does not exist.")
         if path.is_file() and zipfile.is_zipfile(path):
             is_unpacking = True
-            return _inspect_archive(path)
+            return _inspect_archive(path, unpacked or {})
     except (DamagedLibraryError, *ZIP_ERRORS) as error:
         raise unreadable(f"Cannot read {path}: {error}.") from None
     except OSError as error:
@@ -161,7 +179,7 @@ def _inspect_folder(folder: Path, *, engine_only: bool) -> Binary:
     return _inspect_files(libraries.values(), names)
 
 
-def _inspect_archive(path: Path) -> Binary:
+def _inspect_archive(path: Path, unpacked: Mapping[str, Path]) -> Binary:
     with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
         names = {
             member: member.filename.replace("\\", "/").rpartition("/")[2] for member in archive.infolist()
@@ -173,8 +191,11 @@ def _inspect_archive(path: Path) -> Binary:
             if _ENGINE_FILE.match(name)
         }
         check_unpacked_size(path, sum(size for _, size in engine))
-        libraries = set()
+        libraries: set[Path] = set()
         for member in engine.values():
+            if on_disk := unpacked.get(member.filename):
+                libraries.update(filter(is_binary_file, [on_disk]))
+                continue
             with archive.open(member) as source:
                 if is_binary(start := source.read(MAGIC_BYTES)):
                     libraries.add(library := Path(folder, re.sub(r"[^\w.+-]", "_", names[member])))
@@ -186,25 +207,66 @@ def _inspect_archive(path: Path) -> Binary:
         return _inspect_files(libraries, set(names.values()))
 
 
+@dataclass(frozen=True, kw_only=True)
+class _OneLibrary:
+    headers: Library  # whose file is closed
+    backends: set[str]
+    cubins: set[str]
+    ptx: set[str]
+    gfx: set[str]
+    cpu_features: set[str] | None
+
+
+def _read_library(path: Path) -> _OneLibrary:
+    with open_library(path) as (library, _), path.open("rb") as stream:
+        backends, features = _backends_in(library, path.name), None
+        if any(library.code_of(symbol) is not None for symbol in _ENGINE_SYMBOLS):
+            backends.add("cpu")
+            features = cpu_features(library)
+        cubins, ptx = cuda_code(library, stream)
+        return _OneLibrary(
+            # Without the parser's functions, which hold all that it has read.
+            headers=replace(library, code_of=lambda _: None, imports=set),
+            backends=backends,
+            cubins=cubins,
+            ptx=ptx,
+            gfx=gfx_targets(library, stream),
+            cpu_features=features,
+        )
+
+
+_linked_libraries: dict[tuple[str, int, int, int, int], _OneLibrary] = {}
+
+
+def _read_once_if_linked(path: Path) -> _OneLibrary:
+    """setup meets a shared library in the cache, in the stage and in the environment."""
+    status = path.stat()
+    if status.st_nlink < 2 or not status.st_ino:
+        return _read_library(path)
+    key = (path.name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+    if key not in _linked_libraries:
+        _linked_libraries[key] = _read_library(path)
+    return _linked_libraries[key]
+
+
 def _inspect_files(paths: Iterable[Path], present: set[str]) -> Binary:
     backends, cubins, ptx, gfx, needs, versions, run_path = (set[str]() for _ in range(7))
     platforms, cpu_variants, names = set(), [], []
     macos_versions: list[str] = []
     for path in sorted(paths):
         names.append(path.name)
-        with open_library(path) as (library, _), path.open("rb") as stream:
-            platforms.add((library.os, library.arch))
-            needs.update(library.needs)
-            versions.update(library.symbol_versions)
-            run_path.update(library.run_path)
-            macos_versions += filter(None, [library.oldest_macos])
-            own = _backends_in(library, path.name)
-            gfx |= gfx_targets(library, stream)
-            new_cubins, new_ptx = cuda_code(library, stream)
-            cubins, ptx, backends = cubins | new_cubins, ptx | new_ptx, backends | own
-            if any(library.code_of(symbol) is not None for symbol in _ENGINE_SYMBOLS):
-                backends.add("cpu")
-                cpu_variants.append(cpu_features(library))
+        found = _read_once_if_linked(path)
+        library = found.headers
+        platforms.add((library.os, library.arch))
+        needs.update(library.needs)
+        versions.update(library.symbol_versions)
+        run_path.update(library.run_path)
+        macos_versions += filter(None, [library.oldest_macos])
+        backends |= found.backends
+        cubins |= found.cubins
+        ptx |= found.ptx
+        gfx |= found.gfx
+        cpu_variants.append(found.cpu_features)
     if len(platforms) > 1:
         mixed = " and ".join(sorted("-".join(platform) for platform in platforms))
         raise unreadable(f"The libraries are for different platforms ({mixed}); name one build.")

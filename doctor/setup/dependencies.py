@@ -21,15 +21,18 @@ from ..documents import file_sha256
 from ..engines.binaries import wheel_damage
 from ..engines.requirements import absent_requirements, requirements, wheel_requirements, within
 from ..engines.site_packages import Layout
-from ..errors import DoctorError
+from ..errors import DoctorError, InputError
 from ..facts import ENGINE, Target
 from ..findings import Finding, finding
 from ..machine.system import canonical_arch
 from ..sources.downloads import hash_file_of
+from ..sources.sharing import is_shared_member, libraries_of
 from ..sources.source import WheelSupply
 from ..sources.workspace import Workspace
 from ..versions import numbers
 from .target_pip import pip_for, run_pip
+
+_OF_A_NEW_ENVIRONMENT = {"pip", "setuptools", "wheel"}
 
 
 def candidates(requirement: Requirement, filenames: Iterable[str], target: Target) -> list[str]:
@@ -133,7 +136,7 @@ def missing_dependencies(
     earlier = WheelSupply([path.name for path in kept.glob("*.whl")], kept.joinpath)
     reasons = []
     for at_hand in filter(None, [supply, earlier]):
-        chosen = _from_supply(need, at_hand)
+        chosen = _from_supply(need, at_hand, workspace)
         if not isinstance(chosen, str):
             return chosen, notes
         reasons.append(chosen)
@@ -174,16 +177,29 @@ def unknown_extras(wheel: Path, target: Target, extras: Sequence[str]) -> list[F
     ]
 
 
-def _from_supply(need: _MissingPackages, supply: WheelSupply) -> list[Path] | str:
+def _from_supply(need: _MissingPackages, supply: WheelSupply, workspace: Workspace) -> list[Path] | str:
     fetch = cache(supply.fetch)
 
     def requirements_of(filename: str) -> list[Requirement] | None:
         needed = wheel_requirements(fetch(filename), need.target, check=True)
-        return None if needed is None else within(need.bounds, needed)
+        if needed is None or not _is_sound(fetch(filename), workspace):
+            return None
+        return within(need.bounds, needed)
 
     wanted = within(need.bounds, need.absent)
     chosen = choose_wheels(wanted, supply.filenames, need.installed, need.target, requirements_of)
     return chosen if isinstance(chosen, str) else list(map(fetch, chosen))
+
+
+def _is_sound(wheel: Path, workspace: Workspace) -> bool:
+    """Its large libraries are checked by unpacking them, which an earlier setup may have done."""
+    try:
+        if wheel_damage(wheel, skip=is_shared_member):
+            return False
+        with libraries_of(wheel, file_sha256(wheel), workspace):
+            return True
+    except InputError:
+        return False
 
 
 def _fetch(need: _MissingPackages, folder: Path, workspace: Workspace) -> list[Path]:
@@ -195,20 +211,21 @@ def _fetch(need: _MissingPackages, folder: Path, workspace: Workspace) -> list[P
     constraints, report, wheels = folder / "constraints.txt", folder / "report.json", folder / "wheels"
     pins = [f"{name}=={version}" for name, version in need.installed.items()]
     constraints.write_text("\n".join([*pins, *need.bounds]), encoding="utf-8")
-    resolve = ["install", "--dry-run", "--prefer-binary", "--report", str(report), "-c", str(constraints)]
-    run_pip([*resolve, *sources, *map(str, need.absent)], what, need.target, workspace, pip)
-    chosen = [entry["metadata"] for entry in json.loads(report.read_text(encoding="utf-8"))["install"]]
-    exact = [
-        f"{package['name']}=={package['version']}"
-        for package in chosen
-        if canonicalize_name(package["name"]) not in need.installed
-    ]
-    run_pip(
-        ["wheel", "--no-deps", "--wheel-dir", wheels, *sources, *exact], what, need.target, workspace, pip
-    )
-    for wheel in wheels.iterdir():
+    wanted = ["--prefer-binary", "-c", str(constraints), *map(str, need.absent)]
+    # `pip wheel` ignores what is installed, so where that may matter a dry run chooses the packages first.
+    if not set(need.installed) <= _OF_A_NEW_ENVIRONMENT:
+        resolve = ["install", "--dry-run", "--report", str(report)]
+        run_pip([*resolve, *sources, *wanted], what, need.target, workspace, pip)
+        chosen = [entry["metadata"] for entry in json.loads(report.read_text(encoding="utf-8"))["install"]]
+        wanted = ["--no-deps"]
+        for package in chosen:
+            if canonicalize_name(package["name"]) not in need.installed:
+                wanted.append(f"{package['name']}=={package['version']}")
+    run_pip(["wheel", "--wheel-dir", wheels, *sources, *wanted], what, need.target, workspace, pip)
+    fetched = [path for path in wheels.iterdir() if parse_wheel_filename(path.name)[0] not in need.installed]
+    for wheel in fetched:
         keep_dependency(wheel, workspace.cache)
-    return sorted(wheels.iterdir())
+    return sorted(fetched)
 
 
 def keep_dependency(wheel: Path, cache: Cache) -> None:

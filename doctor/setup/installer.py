@@ -40,7 +40,7 @@ from ..sources.wheel_cache import Wheel
 from . import transaction
 from .dependencies import missing_dependencies
 from .pinning import Pin
-from .staging import Stage, stage_loader, stage_runtime, stage_wheel
+from .staging import Stage, stage_engine, stage_loader, stage_runtime, stage_wheel, staged_hashes
 
 if TYPE_CHECKING:
     from ..planning.model_releases import Name
@@ -141,7 +141,7 @@ class Installer:
     def _stage(self, wheel: Wheel, stage: Stage, folder: Path) -> list[Finding]:
         wanted, request = self.source.wanted, self.request
         machine = replace(wanted.machine, target=self.layout.target)
-        metadata = stage_wheel(wheel.path, stage)
+        metadata = stage_engine(wheel, stage, wanted.workspace)
         binary = inspect_path(stage.library_dir)
         problems = incompatibilities(binary, machine, wanted.plan.build.run_environment)
         # A card left out by an explicit --cuda-arch is the user's choice; the proof has the last word.
@@ -168,7 +168,7 @@ class Installer:
             metadata, self.layout, folder, workspace, supply, request.extras, self.bounds
         )
         for dependency in dependencies:
-            stage_wheel(dependency, stage)
+            stage_wheel(dependency, stage, workspace)
         return notes
 
     def _with_declined_gpus(self, receipt: Receipt) -> Receipt:
@@ -223,7 +223,7 @@ class Installer:
             record_sha256=file_sha256(metadata / "RECORD"),
             cmake_args=tuple(map(without_credentials, cmake_args)),
             run_environment=plan.build.run_environment,
-            libraries_sha256=libraries_digest(stage.site_packages),
+            libraries_sha256=libraries_digest(stage.site_packages, staged_hashes(metadata)),
             wheelhouse=wheel.wheelhouse,
             libraries=wheel.libraries,
             files=tuple((name, digest, size) for name, digest, size in record_rows(metadata)),

@@ -17,7 +17,7 @@ from ..errors import DoctorError
 from ..findings import finding
 from ..recipe_schema import ArchiveRelease, HostedFile
 from . import github_api
-from .assembling import unpack_binding
+from .binding import unpack_binding
 from .source_archive import fetch_source
 from .workspace import Workspace
 
