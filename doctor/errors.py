@@ -19,6 +19,10 @@ class InputError(DoctorError):
     exit_code = 2
 
 
+class NotPublished(DoctorError):
+    """A host answered that it has no such file. Any other failed download would meet other files too."""
+
+
 def usage_error(message: str, remedy: str | None = None) -> InputError:
     """The error, with exit code 2, for flags or values that make no sense."""
     return InputError(finding("usage", message, remedy=remedy))

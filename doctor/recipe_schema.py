@@ -389,7 +389,6 @@ class ArchiveRelease(Table, frozen=True):
 
 class ArchiveReleases(Table, frozen=True):
     source: str = ""
-    commits: dict[ReleaseNumber, Commit] = {}
     releases: dict[ReleaseNumber, ArchiveRelease] = {}
 
 

@@ -1,8 +1,8 @@
 """python -m scripts.refresh_archives [--check] [VERSION...]: updates wheels/archive_releases.toml.
 
 For each release of the binding it asks GitHub, as setup does, which of llama.cpp's releases is its engine
-commit, and pins the digests that GitHub publishes for the archives. Without a VERSION it takes the releases
-in the table and the newest known one. Each takes two requests; GITHUB_TOKEN raises the limit of 60 an hour.
+commit, and pins the digests that GitHub publishes for the archives. Without a VERSION it takes all
+that archives.toml has builds for. Each takes two requests; GITHUB_TOKEN raises the limit of 60 an hour.
 """
 
 import argparse
@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
+from llama_doctor import recipes
 from llama_doctor.cache import Cache
 from llama_doctor.cli.running import StderrProgress
 from llama_doctor.errors import DoctorError
 from llama_doctor.planning.archive_builds import builds_of
-from llama_doctor.planning.release import newest_known
+from llama_doctor.planning.release import known_releases
 from llama_doctor.recipe_schema import ArchiveRelease
 from llama_doctor.sources.archive_lookup import engine_commit, release_of_commit
 from llama_doctor.sources.workspace import Workspace
@@ -42,14 +43,18 @@ def table_entry(release: ArchiveRelease, version: str) -> dict[str, Any]:
     }
 
 
+def may_have_archives(version: str) -> bool:
+    return any(build.covers(version) for build in recipes.archives().builds)
+
+
 def refresh(versions: list[str], file: Path, *, check: bool) -> int:
     workspace = Workspace(Cache.default(), StderrProgress())
     document = tomlkit.parse(file.read_text("utf-8"))
     before = document.unwrap()
-    table, commits = before.get("releases", {}), before.get("commits", {})
-    for version in versions or dict.fromkeys([*table, *commits, newest_known()]):
+    table = before.get("releases", {})
+    for version in versions or filter(may_have_archives, reversed(known_releases(""))):
         known = table.get(version, {})
-        commit = known.get("commit") or commits.get(version) or engine_commit(version, workspace)
+        commit = known.get("commit") or engine_commit(version, workspace)
         if commit is None:
             print(f"{version} does not name its engine commit.")
             continue
@@ -64,12 +69,10 @@ def refresh(versions: list[str], file: Path, *, check: bool) -> int:
         if release is None:
             print(f"{version}: llama.cpp has no files for its commit, {commit}.")
             document.get("releases", {}).pop(version, None)
-            document.setdefault("commits", tomlkit.table())[version] = commit
         elif entry != known:
             print(
                 f"{version}: {release.tag} has {len(entry['builds'])} builds and {len(entry['pins'])} pins."
             )
-            document.get("commits", {}).pop(version, None)
             document.setdefault("releases", tomlkit.table(is_super_table=True))[version] = entry
             document["releases"][version]["builds"].multiline(multiline=True)
     changed = document.unwrap() != before

@@ -209,7 +209,7 @@ def test_a_real_archive_comes_before_wheels_that_are_only_expected():
 @pytest.mark.slow
 def test_the_script_pins_what_the_host_publishes(github, archive, tmp_path):
     table = tmp_path / "releases.toml"
-    table.write_text(f'[commits]\n"{RELEASE}" = "{COMMIT}"\n')
+    table.write_text(f'[releases."{RELEASE}"]\ncommit = "{COMMIT}"\ntag = "{TAG}"\nbuilds = []\n')
     unknown = f"llama-{TAG}-bin-win-cuda-14.0-x64.zip"
     github.llama_cpp_build(TAG, COMMIT, {NAME: archive.read_bytes(), "ui.zip": b"", unknown: b""})
 

@@ -5,6 +5,7 @@ import pty
 import re
 import shlex
 import shutil
+import socket
 from dataclasses import replace
 
 import pytest
@@ -194,3 +195,15 @@ def test_diagnose_names_another_release_only_where_the_installed_one_is_a_dead_e
 
     assert "--engine-version 0.3.22" in diagnosed("0.3.16").faults[0]["fix"]["commands"][-1]
     assert not re.search(r"0\.3\.(?!32)\d", diagnosed("0.3.32").stdout)
+
+
+@pytest.mark.slow
+def test_only_a_file_that_is_gone_leads_to_another_release(doctor, venv, host):
+    setup = ("setup", "--yes", "--no-compile", "--engine-version", "0.3.33")
+    ours = doctor.with_env(LLAMA_DOCTOR_ARCHIVE_TABLE=None, LLAMA_DOCTOR_ARCHIVE_MIRROR=host.url)
+    assert "--engine-version 0.3.34" in ours(*setup).faults[0]["fix"]["commands"][0]
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        unreachable = ours.with_env(LLAMA_DOCTOR_ARCHIVE_MIRROR=f"http://127.0.0.1:{closed.getsockname()[1]}")
+        faults = unreachable(*setup).faults
+    assert [(fault["code"], fault["fix"]["commands"]) for fault in faults] == [("download-failed", [])]

@@ -23,8 +23,9 @@ from ..planning.project_reading import listed_packages, read_project
 from ..planning.shortcuts import Shortcut
 from ..progress import Progress
 from ..sources.from_environment import Installed, intact_receipt
-from ..sources.proposal import Proposal, fallback_notes, first_that_passes, propose, with_hardware_of
+from ..sources.proposal import Proposal, fallback_notes, propose, with_hardware_of
 from ..sources.source import Source
+from ..sources.trying import first_that_passes
 from ..sources.workspace import Workspace
 from . import transaction
 from .backups import backup_notes

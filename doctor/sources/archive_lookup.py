@@ -47,12 +47,12 @@ class _GitReference(msgspec.Struct):
 
 
 def engine_commit(version: str, workspace: Workspace) -> str | None:
-    """The commit that the binding was written for. Only a release that the table lacks costs a download."""
+    """The commit that the binding was written for. Only a release that the tables lack costs a download."""
     table = recipes.archive_releases()
     if version in table.releases:
         return table.releases[version].commit
-    if version in table.commits:
-        return table.commits[version]
+    if pinned := recipes.bindings().releases.get(version):
+        return pinned.commit
     with workspace.cache.scratch() as folder:
         return unpack_binding(fetch_source(version, workspace), folder / "binding")
 

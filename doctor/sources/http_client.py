@@ -15,7 +15,7 @@ import httpx2
 from unearth.auth import MultiDomainBasicAuth
 from unearth.fetchers import PyPIClient
 
-from ..errors import DoctorError
+from ..errors import DoctorError, NotPublished
 from ..findings import finding
 from ..machine.index_settings import IndexSettings
 from ..machine.redaction import without_credentials
@@ -172,6 +172,7 @@ def _certificates(settings: IndexSettings) -> ssl.SSLContext:
 
 
 _NOT_MODIFIED, _PARTIAL, _BAD_RANGE = 304, 206, 416
+_NO_SUCH_FILE = (404, 410)
 
 
 def download_range(
@@ -263,7 +264,8 @@ class Transfer:
                 raise httpx2.ReadError("the host cannot continue the file")
             if not response.is_success:
                 answer = f"{response.url.host} answered {response.status_code} {response.reason_phrase}"
-                raise self._failure(answer.strip(), _remedy_for(response.status_code))
+                failure = self._failure(answer.strip(), _remedy_for(response.status_code))
+                raise NotPublished(*failure.findings) if response.status_code in _NO_SUCH_FILE else failure
             if response.status_code != _PARTIAL:  # the host sends the whole file
                 offset = 0
             self._write(response, offset)
@@ -314,7 +316,7 @@ def _remedy_for(status: int) -> str:
         return "The host refuses the request. Check the URL's user name, password or signature."
     if status == 429:
         return "The host has had too many requests from this address. Try again later."
-    if status in (404, 410):
+    if status in _NO_SUCH_FILE:
         return "The host has no such file. Check the URL."
     return "The host reports a fault of its own. Try again later."
 
