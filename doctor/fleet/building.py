@@ -27,9 +27,9 @@ from ..sources import wheelhouse
 from ..sources.compiling import build_programs
 from ..sources.from_wheelhouse import Wheelhouse, open_wheelhouse, require_name
 from ..sources.packing import pack_wheel
-from ..sources.proposal import first_that_passes
 from ..sources.runtime_libraries import with_own_cuda_runtime
 from ..sources.source import Source
+from ..sources.trying import first_that_passes
 from ..sources.wheel_cache import Wheel
 from ..sources.wheelhouse import File, Variant, is_older_than
 from ..sources.workspace import Workspace
