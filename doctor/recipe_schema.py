@@ -98,6 +98,7 @@ class BackendRecipe(Table, frozen=True):
     buffers: tuple[str, ...] = ()
     opened_at_run_time: tuple[str, ...] = ()
     minimum_api: str = "0"
+    fallback_cost: str | None = None  # what taking Vulkan in its place costs, where that was measured
 
     def runs_on(self, os: str) -> bool:
         return self.systems is None or os in self.systems

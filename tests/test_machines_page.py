@@ -121,12 +121,14 @@ def test_vulkan_stays_at_the_newest_release_when_an_earlier_one_is_in_reserve():
     assert steps(plans) == [("0.3.38", "hip"), ("0.3.34", "hip"), ("0.3.38", "vulkan")]
 
 
-@pytest.mark.parametrize(("system", "gpu"), [("Windows", "RTX 4090"), ("Ubuntu 22.04", "Arc")])
-def test_a_long_download_or_compile_comes_with_the_quick_alternative(doctor, tmp_path, system, gpu):
+@pytest.mark.parametrize(
+    ("system", "gpu", "cost"),
+    [("Windows", "RTX 4090", "10 to 26% slower than CUDA"), ("Ubuntu 22.04", "Arc", "usually slower")],
+)
+def test_a_long_download_or_compile_comes_with_the_quick_alternative(doctor, tmp_path, system, gpu, cost):
     profile = machines.write_profile(tmp_path / "m.json", MACHINES[system][gpu])
     shown = doctor.with_env(LLAMA_DOCTOR_ARCHIVE_TABLE=None).text("plan", "--machine", profile, "--offline")
     text = " ".join(shown.stdout.split())
-    assert (
-        "The Vulkan engine is ready-made and about 38 MB, though it is usually slower on long prompts" in text
-    )
+    assert "The Vulkan engine is ready-made and about 38 MB, though" in text
+    assert cost in text
     assert "llama-doctor setup --backend vulkan" in text

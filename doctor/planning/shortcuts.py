@@ -156,7 +156,8 @@ def other_backend(context: Context, plan: Plan) -> Shortcut | None:
     offer = f"The {recipes.backends()[other.backend].title} engine is ready-made"
     if size_mb := other.ready_made[0].download_mb:
         offer += f" and about {size_mb} MB"
-    cost = f"it is usually slower on long prompts than {recipes.backends()[plan.backend].title}"
+    vendors = recipes.backends()[plan.backend]
+    cost = vendors.fallback_cost or f"it is usually slower on long prompts than {vendors.title}"
     return _shortcut(context, None, other.backend, offer, cost)
 
 
