@@ -20,6 +20,8 @@ _TORCH = (
     "PyTorch ships GPU libraries of its own, so torch.cuda.is_available() says nothing about this engine."
 )
 
+WATCHED_PYTHON = "the application"  # the origin of a Python that watch or run saw at work
+
 
 def check_gpu(subject: Subject) -> Link:
     """Does the machine have a usable GPU?"""
@@ -111,7 +113,11 @@ def _import_problem(target: Target, engine: Engine | None) -> Finding | None:
         return None
     renamed = engine.side_by_side if engine else ()
     evidence = [f"It has {name}, which is another package." for name in renamed]
-    return finding("wrong-python-environment", f"{target.python} has no llama_cpp.", evidence=evidence)
+    message = f"{target.python} has no llama_cpp."
+    if target.origin == WATCHED_PYTHON:  # watch and run have no --python
+        remedy = "Install it, or start the application with a Python that has it."
+        return finding("wrong-python-environment", message, evidence=evidence, remedy=remedy)
+    return finding("wrong-python-environment", message, evidence=evidence)
 
 
 def check_package(subject: Subject) -> Link:

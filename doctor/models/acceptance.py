@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..engine_facts import Fork
 from ..facts import ENGINE
-from ..findings import Finding, Fix, finding
+from ..findings import Finding, Fix, finding, has_error
 from ..planning.model_releases import (
     SPLIT_EXPERTS,
     Name,
@@ -17,11 +17,12 @@ from ..planning.model_releases import (
     unknown_names,
     was_removed,
 )
+from ..planning.release import known_releases
 from ..versions import numbers
 from ..wording import shown
 from . import gguf
 from .gguf_model import Model
-from .needs import NAME_KEYS, names_in
+from .needs import NAME_KEYS, header_facts, late_template_tags, names_in
 
 if TYPE_CHECKING:
     from ..evidence.proof.model_support import Support
@@ -64,6 +65,31 @@ class Recipient:
 
 def acceptance(model: Model, engine: Recipient) -> tuple[list[Finding], str | None]:
     """The findings, and a sentence on what was not checked, if anything."""
+    findings, unchecked = _engines_answer(model, engine)
+    if has_error(findings):
+        return findings, unchecked
+    return [*_refused_template(model, engine), *findings], unchecked
+
+
+def _refused_template(model: Model, engine: Recipient) -> list[Finding]:
+    """The engine ignores chat templates, and Llama() fails on one that it cannot compile."""
+    first, last = header_facts().without_template_tags
+    if engine.fork or not engine.version or not numbers(first) <= numbers(engine.version) <= numbers(last):
+        return []
+    tags = late_template_tags(model)
+    if not tags:
+        return []
+    message = (
+        f"The chat template of {model.path.name} uses {tags[0]}, which the binding's Jinja lacks, "
+        f"so Llama() fails. This is a bug of {ENGINE} up to {last}."
+    )
+    allowed = [release for release in known_releases(engine.allowed) if numbers(release) > numbers(last)]
+    release = next(iter(allowed), newest_listed())
+    command = f"llama-doctor setup --engine-version {release}"
+    return [finding("release-has-bug", message, remedy=f"Install {ENGINE} {release}.", commands=[command])]
+
+
+def _engines_answer(model: Model, engine: Recipient) -> tuple[list[Finding], str | None]:
     names = names_in(model)
     if not (engine.python and engine.version):
         return _by_table(model, names, engine), _unasked(names, engine)

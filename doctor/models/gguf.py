@@ -80,7 +80,10 @@ MAX_TENSOR_NAME_BYTES = 63
 MAX_DIMENSIONS = 4
 MAX_LAYERS = 512
 
+CHAT_TEMPLATE_KEY = "tokenizer.chat_template"  # further templates have a name after it
+
 _KEPT_STRING_BYTES = 256
+_KEPT_TEMPLATE_BYTES = 64 << 10
 _NEWEST_VERSION = 3
 _DEFAULT_ALIGNMENT = 32
 _CHUNK_BYTES = 1 << 18
@@ -172,7 +175,8 @@ class _Reader:
     def value(self, key: str) -> Value:
         kind = self.number("I")
         if kind == _STRING:
-            return self.string(MAX_STRING_BYTES, shown(key), _KEPT_STRING_BYTES)
+            kept = _KEPT_TEMPLATE_BYTES if key.startswith(CHAT_TEMPLATE_KEY) else _KEPT_STRING_BYTES
+            return self.string(MAX_STRING_BYTES, shown(key), kept)
         if kind != _ARRAY:
             return self.number(self._code(kind, key))
         kind = self.number("I")

@@ -12,7 +12,7 @@ from ..errors import DoctorError, InputError
 from ..findings import Finding, finding
 from ..planning.model_releases import SPLIT_EXPERTS, Name, releases_knowing
 from ..recipe_schema import NameKind
-from .gguf import Value
+from .gguf import CHAT_TEMPLATE_KEY, Value
 from .gguf_model import Model, read_model
 
 NAME_KEYS: dict[NameKind, str] = {
@@ -21,6 +21,7 @@ NAME_KEYS: dict[NameKind, str] = {
     "pre-tokenizer": "tokenizer.ggml.pre",
 }
 _ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(?:gate|up|down)\.\d+\.weight")
+_TAG_OR_COMMENT = re.compile(r"\{#.*?(?:#\}|\Z)|\{%[-+]?\s*(\w+)", re.DOTALL)
 _IMAGE_MODEL = ("a diffusion model for images or video", "Open it with ComfyUI-GGUF or stable-diffusion.cpp.")
 # By general.architecture or general.type.
 _COMPANIONS = {
@@ -38,6 +39,8 @@ class HeaderFacts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     source: str
     with_pre_tokenizer: frozenset[str]
     had_split_experts: frozenset[str]
+    late_template_tags: frozenset[str]
+    without_template_tags: tuple[str, str]  # the first and the last release
     image_models: frozenset[str]
     image_tensors: str
     projector_outputs: dict[str, tuple[str, int]]
@@ -62,6 +65,13 @@ def names_in(model: Model) -> list[Name]:
     ):
         names.append(SPLIT_EXPERTS)
     return names
+
+
+def late_template_tags(model: Model) -> list[str]:
+    """The tags in the model's chat templates that earlier releases of the binding do not know."""
+    templates = (model.text(key) or "" for key in model.metadata if key.startswith(CHAT_TEMPLATE_KEY))
+    used = {tag for template in templates for tag in _TAG_OR_COMMENT.findall(template)}
+    return sorted(used & header_facts().late_template_tags)
 
 
 def model_names(model: str | os.PathLike[str]) -> list[Name]:

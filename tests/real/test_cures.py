@@ -284,3 +284,63 @@ def test_a_wheel_with_a_wrong_name(doctor, venv, name):
     right = re.search(r"Rename the file to (\S+\.whl)", project.explained()["fix"]["text"])[1]
     project.command = (*pip, (doctor.cwd / name).rename(doctor.cwd / right))
     assert project.succeeds()
+
+
+def test_a_context_that_system_memory_cannot_hold(new):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))\n"
+    new.write(limit + LOAD.format(", n_ctx=1 << 26, verbose=False") + "llm([5], max_tokens=1)")
+    (watched,) = new.watched()
+    assert watched["code"] == "context-too-large"
+    new.carry_out(watched)
+
+
+def test_a_framework_that_wraps_the_bindings_error(new):
+    models.write_safetensors(new.doctor.cwd / "model.safetensors", {"a.weight": ("F16", (64, 64))})
+    new.write(
+        "from llama_cpp import Llama\ntry:\n Llama('model.safetensors')\nexcept ValueError as error:\n"
+        " raise RuntimeError(f'Received error {error} [type=value_error, input_value=1]')"
+    )
+    for fault in new.faults("model-not-gguf"):
+        assert "safetensors" in fault["message"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "call", "words"),
+    [
+        (", chat_format='None'", "create_chat_completion([])", "no chat format called None"),
+        ("", "create_embedding('a')", "embedding=True"),
+    ],
+    ids=["chat", "embedding"],
+)
+def test_a_request_that_a_server_answers_with_an_error(new, arguments, call, words):
+    new.write(LOAD.format(arguments) + f"try:\n llm.{call}\nexcept Exception:\n pass")
+    (fault,) = new.watched()
+    assert fault["severity"] == "warning"
+    assert words in fault["message"] + fault["fix"]["text"]
+
+
+@pytest.mark.parametrize("release", ["old", "new"])
+def test_the_model_given_as_its_own_projector(request, release):
+    project = request.getfixturevalue(release)
+    models.with_random_weights(project.doctor.cwd / "model.gguf", models.small_dense())
+    models.with_random_weights(project.doctor.cwd / "mmproj.gguf", models.small_projector(256))
+    script = "from llama_cpp.llama_chat_format import Llava15ChatHandler as Handler\n"
+    script += LOAD.format(", chat_handler=Handler('{}')")
+    script += "llm.create_chat_completion([dict(role='user', content='a')], max_tokens=1)"
+    project.write(script.format("model.gguf"))
+    explained, watched = project.faults("model-load-failed")
+    assert "no encoder" in explained["message"]
+    assert explained["fix"] == watched["fix"]
+    project.write(script.format("mmproj.gguf"))
+    assert project.succeeds()
+
+
+def test_a_chat_template_is_refused_before_the_model_is_loaded(old):
+    template = {"tokenizer.chat_template": "{% generation %}a{% endgeneration %}"}
+    models.with_random_weights(old.doctor.cwd / "model.gguf", replace(models.small_dense(), extra=template))
+    old.write(LOAD.format(""))
+    assert not old.succeeds()
+    fault = old.doctor("diagnose", "--model", "model.gguf").faults[0]
+    assert fault["code"] == "release-has-bug"
+    old.carry_out(fault, *ON_THE_CPU)
+    assert old.succeeds()

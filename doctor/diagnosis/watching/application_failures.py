@@ -11,6 +11,7 @@ from ...machine.processes import Finished
 from ...models.soundness import check_file
 from .advice import Advisor
 from .model_verdicts import fit_as_asked
+from .projector_faults import projector_fault
 from .records import LoadedModel, Raised
 
 CRASHES = ("SIGILL", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE")
@@ -63,6 +64,8 @@ def own_failure(advisor: Advisor, ending: Finished, *, may_have_crashed: bool) -
     if record.uncaught and record.uncaught.text != record.error:
         message = f"{record.program or 'The application'} ended with {record.uncaught.text.strip()[:300]}"
         logged = _cause_of(record.uncaught, advisor)
+        if _passes_on(record.uncaught, record.error) and not (logged and logged.is_decided):
+            return []
         if logged is None:
             return [finding("application-failed", message)]
         if not logged.is_decided:
@@ -80,8 +83,16 @@ def own_failure(advisor: Advisor, ending: Finished, *, may_have_crashed: bool) -
     return []
 
 
+def _passes_on(uncaught: Raised, error: str | None) -> bool:
+    """Whether a framework only put the binding's error, which has its own finding, into one of its own."""
+    message = (error or "").partition(": ")[2]
+    return bool(message) and message in uncaught.text
+
+
 def _cause_of(error: Raised, advisor: Advisor) -> LoggedFailure | None:
     """The engine's log bears only on an exception that came through the binding."""
+    if fault := projector_fault(error, advisor):
+        return LoggedFailure(finding=fault, is_decided=True, arguments={})
     log = advisor.record.log if error.through_binding else ""
     return cause_of_failure(f"{log}\n{error.traceback}", advisor.known, only_fatal=True)
 

@@ -139,7 +139,7 @@ def without_line_numbers(found: Finding) -> Finding:
 
 
 def with_arguments_that_fit(failure: list[Finding], advisor: Advisor) -> list[Finding]:
-    """If the device ran out of memory, gives the failure a fix with arguments that fit.
+    """If memory ran out, gives the failure a fix with arguments that fit.
 
     They fit the memory that is free now, which includes what a stopped application has given back.
     """
@@ -151,12 +151,27 @@ def with_arguments_that_fit(failure: list[Finding], advisor: Advisor) -> list[Fi
     fix = None
     if fit is not None and fit.devices and not _is_refuted(fit, model):
         fix = _fix(fit, model, advisor)
+    if fit is not None and (model.gpu_layers == 0 or not fit.devices):
+        fix = _context_that_fits(model, advisor) or fix
     advised = []
     for found in failure:
         if fix and found.has("out-of-device-memory"):
             found = replace(found, fix=fix)
         advised.append(found)
     return [*advised, *memory_taken(subject.machine)]
+
+
+def _context_that_fits(model: LoadedModel, advisor: Advisor) -> Fix | None:
+    """For a model on the CPU: the context that `fit` would choose, if that is less than what failed."""
+    fit = fit_as_asked(model, advisor.subject, free_context=True)
+    if fit is None or any(found.severity == "error" for found in fit.findings):
+        return None
+    asked = int(model.requested.get("n_ctx", 0)) or fit.n_ctx_train
+    if fit.n_ctx >= asked:
+        return None
+    edit = advisor.for_arguments(model, {"n_ctx": fit.n_ctx})
+    text = f"Lower n_ctx. It is now {asked:,} tokens, and {fit.n_ctx:,} fit in system memory. {edit.text}"
+    return Fix(text, edit.commands)
 
 
 def _is_refuted(fit: Fit, model: LoadedModel) -> bool:
@@ -166,8 +181,11 @@ def _is_refuted(fit: Fit, model: LoadedModel) -> bool:
     return fit.n_gpu_layers >= failed_layers and any(device.basis != "free" for device in fit.devices)
 
 
-def fit_as_asked(model: LoadedModel, subject: Subject) -> Fit | None:
-    """How much of the model fits with the context and the cache types that the application chose."""
+def fit_as_asked(model: LoadedModel, subject: Subject, *, free_context: bool = False) -> Fit | None:
+    """How much of the model fits with the context and the cache types that the application chose.
+
+    With `free_context`, the fit chooses the context, for the CPU alone.
+    """
     stored = StoredModel(model.path, Path(model.path))
     examined = examine(stored.path, subject.machine.system, None)
     if examined.network is None:
@@ -177,6 +195,8 @@ def fit_as_asked(model: LoadedModel, subject: Subject) -> Fit | None:
     try:
         options = FitOptions(ctx=context, policy=subject.policy.not_required(), mmproj=False)
         options = replace(options, **cache_types(model))
+        if free_context:
+            options = replace(options, ctx=None, vram=[0])
         seen = replace(survey_of(subject, {stored: examined}, options, live=True), live=False)
         return fit_model(stored, seen, options).fit
     except DoctorError:  # arguments that the engine would refuse in any case

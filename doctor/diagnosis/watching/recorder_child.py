@@ -83,6 +83,8 @@ def imported(part: str, module: Any) -> None:
     elif part == "llama":
         watch_arguments(module.Llama)
         timer.time_completions(module.Llama)
+        for name in ("create_chat_completion", "embed"):
+            watch_errors(module.Llama, name)
     elif facts.get("package") == os.path.dirname(module.__file__):
         save(version=module.__version__)
 
@@ -108,6 +110,23 @@ def watch_arguments(llama: Any) -> None:
             facts.update(arguments={}, ignored=[])
 
     llama.__init__ = start
+
+
+def watch_errors(llama: Any, name: str) -> None:
+    """Notes what a method raises, since a server or a user interface catches it and goes on."""
+    original = getattr(llama, name, None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def method(*arguments: Any, **named: Any) -> Any:
+        try:
+            return original(*arguments, **named)
+        except Exception as error:
+            trace.note_raised(error)
+            raise
+
+    setattr(llama, name, method)
 
 
 class Wrapped:

@@ -64,6 +64,7 @@ class Raised:
     text: str
     traceback: str = ""  # as Python prints it
     through_binding: bool = False
+    folder: str = ""  # the working directory, from which a path in its text starts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,9 @@ class Record:
     traceback: str = ""  # of that error
     dependency: str | None = None  # the other package whose import caused that error
     uncaught: Raised | None = None  # it ended the process
-    raised: Raised | None = None  # by a completion, which the application may have got past
+    raised: Raised | None = (
+        None  # by a completion, a chat or an embedding, which the application may have got past
+    )
     devices: dict[str, str] | None = None
     variables: dict[str, str] = field(default_factory=dict)
     cores: int | None = None

@@ -104,7 +104,11 @@ class Trace:
 def described(error: BaseException) -> dict[str, Any]:
     """An exception, as Raised in records.py reads it."""
     printed = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    folder = ""
+    with suppress(OSError):  # it may have been removed
+        folder = os.getcwd()
     return {
+        "folder": folder,
         "text": f"{type(error).__name__}: {error}",
         "traceback": printed[-MOST_TRACEBACK_CHARACTERS:],
         "through_binding": f"{os.sep}llama_cpp" in printed,

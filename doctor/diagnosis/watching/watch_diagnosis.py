@@ -25,7 +25,7 @@ from ...progress import Progress
 from ..chain import Chain, Link
 from ..checks import differing_neighbours
 from ..diagnose import DiagnoseOptions, Diagnosis, conclude, diagnose
-from ..static_checks import check_driver, check_gpu, check_package, check_python
+from ..static_checks import WATCHED_PYTHON, check_driver, check_gpu, check_package, check_python
 from .advice import Advisor, Launch
 from .application_failures import engine_failure, own_failure
 from .model_verdicts import (
@@ -224,7 +224,7 @@ def _at_most_warnings(findings: Iterable[Finding]) -> list[Finding]:
 
 def _target(host: Host, python: str | None) -> Target | None:
     with suppress(DoctorError):  # a temporary environment may be gone by now
-        return replace(target_python(host, python), origin="the application")
+        return replace(target_python(host, python), origin=WATCHED_PYTHON)
     return None
 
 
