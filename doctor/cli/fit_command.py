@@ -100,7 +100,7 @@ def _headline(fit: Fit, *, engine_lacks_gpu: bool) -> str:
             return "The file is a broken download. These figures are for a whole copy of it."
         if error.code == "projector-mismatch":
             return "The projector is not this model's. These figures are for one of the same size."
-        if error.code in ("model-newer-than-runtime", "model-legacy-ggml"):
+        if error.code in ("model-newer-than-runtime", "model-legacy-ggml", "release-has-bug"):
             return "The installed release cannot load it. These figures are for an engine that can."
     context = f"a context of {fit.n_ctx:,} tokens"
     if fit.n_ctx != fit.n_ctx_train:
@@ -306,7 +306,8 @@ def _report_one(result: FitResult, outcome: Outcome) -> None:
         outcome.lines += expected_rows(result.expected_speed)
         if result.unchecked:
             outcome.lines += ["", *wrapped(result.unchecked)]
-        outcome.closing = paste_lines(result.fit, result.model.path, result.machine)
+        if not any(found.code == "context-too-large" for found in result.findings):
+            outcome.closing = paste_lines(result.fit, result.model.path, result.machine)
 
 
 def _report_table(seen: Survey, how: FitOptions, outcome: Outcome, *, named: bool) -> None:

@@ -68,7 +68,7 @@ def with_fix(found: Finding, subject: Subject, way_out: "Shortcut | None" = None
 def _with_target_named(found: Finding, machine: Machine) -> Finding:
     """For the fixes that only the user may choose: an earlier release, a fork, or one that may not help."""
     if (
-        found.code not in ("model-legacy-ggml", "model-load-failed", "fork-needed")
+        found.code not in ("model-legacy-ggml", "model-load-failed", "fork-needed", "release-has-bug")
         or not found.fix
         or not machine.target
     ):
