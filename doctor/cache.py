@@ -87,7 +87,11 @@ class Cache:
                 yield folder
         finally:
             remove_tree(folder)
-            lock.unlink(missing_ok=True)
+            # Windows keeps a link to a DLL that another environment has loaded. The lock marks it as ours.
+            if folder.exists():
+                lock.touch()
+            else:
+                lock.unlink(missing_ok=True)
 
     def paths(self) -> list[tuple[Section, Path]]:
         """What lies in the sections that llama-doctor created, whoever put it there."""

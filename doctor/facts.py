@@ -152,6 +152,7 @@ class VulkanDevice:
 class Vulkan:
     state: Literal["ok", "no-loader", "no-driver", "unanswered"] = "no-loader"
     devices: tuple[VulkanDevice, ...] = ()
+    nvidia_lacks: str | None = None  # a library that NVIDIA's Vulkan driver, which is there, needs
 
 
 @dataclass(frozen=True)

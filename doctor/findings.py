@@ -25,7 +25,7 @@ Trait = Literal[
     "fails-build",  # can be the reason that our own build failed
     "stops-setup",  # would meet any other source of the engine too, so setup tries none
     "fixed-by-setup",  # diagnose offers setup for it
-    "for-the-record",  # as a note it asks nothing of the user, so a setup that passed has it only in JSON
+    "for-the-record",  # as a note it asks nothing of the user, so setup's report has it only in JSON
     "missing-input",  # what the user named is not there to be read, which is a usage error
     "no-engine",  # there is no Python with an engine to examine
     "about-hardware",  # says which GPUs the machine has, or that this could not be found out

@@ -197,6 +197,19 @@ def test_a_newer_cuda_is_described_from_its_name():
     assert engines(WINDOWS["RTX 4090"], *names)[0].entry.cuda == "12.4"
 
 
+@pytest.mark.slow
+def test_an_install_outlives_the_cache_that_found_its_archive(asking, github, archive):
+    github.llama_cpp_build(TAG, COMMIT, [archive])
+    assert asking(*SETUP).status == asking("cache", "clean").status == 0
+    github.remaining = 0
+    again = asking(*SETUP)
+    assert (again.status, again.json["plan"]["source"], NOT_LOOKED_UP in again.stderr) == (
+        0,
+        "installed",
+        False,
+    )
+
+
 def test_a_real_archive_comes_before_wheels_that_are_only_expected():
     found = engines(WINDOWS["T4"], "*-win-cuda-12.4-x64.zip")
     assert [(engine.entry.name, engine.expected_only) for engine in found] == [

@@ -77,7 +77,7 @@ def ranges_asked(host):
 
 
 def binding_downloads(result):
-    downloads = result.json["plan"]["sources"][-1]["downloads"]
+    downloads = result.json["plan"]["sources"][0]["downloads"]
     return [found["size_mb"] for found in downloads if "source" in found["what"]]
 
 

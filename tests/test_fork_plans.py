@@ -125,7 +125,7 @@ def test_a_release_without_files_is_passed_over_and_a_later_upload_wins(plan, fo
     named = plan(pc("8.9"), "--engine-version", "0.3.49")
     assert (named.cause, named.faults[0]["fix"]["text"]) == (
         "no-fork-wheel",
-        "The nearest that has one: --engine-version 0.3.48.",
+        "Take 0.3.48, the nearest that has one.",
     )
 
 

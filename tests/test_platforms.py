@@ -1,5 +1,6 @@
 """Platforms that cannot run here: their facts as the probes would meet them, and the plans that follow."""
 
+import ctypes.util
 import json
 import os
 import subprocess
@@ -17,7 +18,7 @@ from llama_doctor.planning import cuda_rules
 from llama_doctor.planning.backends import device_problem
 from llama_doctor.sources.source import Wanted, require_suitable
 
-from .support import machines
+from .support import machines, packages
 from .support.machines import MSVC, WINDOWS, machine, plan_for, probe, root_cause
 from .test_diagnose import CUDA_FOR_WINDOWS, WINDOWS_PYTHON
 
@@ -256,3 +257,15 @@ def test_a_gb10_takes_cuda_13_alone():
     assert (cuda.toolkit, cuda.architectures) == ("13.0", ("121a-real",))
     assert cuda_rules.server_cuda_problem(spark, "12.6")
     assert cuda_rules.server_cuda_problem(spark, "13.0") is None
+
+
+def test_nvidias_vulkan_driver_is_told_what_it_lacks(doctor, compiler, tmp_path):
+    """The stand-in for the driver needs a library that is then taken away."""
+    if not ctypes.util.find_library("vulkan"):
+        pytest.skip("there is no Vulkan loader")
+    needed = packages.shared_library(tmp_path / "gone/libXext.so.99", "int draw;")
+    source = "extern int draw; int use(void) { return draw; }"
+    driver = packages.shared_library(tmp_path / "lib/libGLX_nvidia.so.0", source, needed)
+    card = doctor.with_env(LD_LIBRARY_PATH=driver.parent).with_nvidia()
+    (fault,) = card("plan", "--backend", "vulkan", "--require-gpu", "--offline").faults
+    assert (fault["code"], "needs libXext.so.99" in fault["fix"]["text"]) == ("vulkan-driver-missing", True)

@@ -80,7 +80,8 @@ def test_three_files_arrive_together_and_are_reported_in_turn(card, venv, holdin
 
 @pytest.mark.slow
 def test_ctrl_c_stops_them_all_and_the_next_run_succeeds(card, venv, holding):
-    with card.start(*SETUP, "--json") as running:
+    interruptible = partial(signal.signal, signal.SIGINT, signal.default_int_handler)  # also under nohup
+    with card.start(*SETUP, "--json", preexec_fn=interruptible) as running:
         assert holding.was_asked.wait(LONGEST_WAIT_S)
         running.send_signal(signal.SIGINT)
         _, errors = running.communicate(timeout=LONGEST_WAIT_S / 2)

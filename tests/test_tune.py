@@ -4,13 +4,16 @@ import ast
 import os
 import random
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import llama_doctor
 import pytest
 from llama_doctor import facts
 from llama_doctor.evidence.proof.tiny_model import write_tiny_model
@@ -321,3 +324,17 @@ def test_work_on_its_own_card_stops_it(installed, doctor, tune, tmp_path):
     result, _ = tune(second.with_env(STAND_IN_FAULT="compiles-flash-attention"))
     assert (result.cause, kept[0].stat().st_mtime_ns) == ("machine-busy", before)
     assert result.faults[0]["evidence"] == ["Other work kept the GeForce RTX 4070 97% busy."]
+
+
+def test_shaders_that_compile_once_do_not_shorten_the_prompt(monkeypatch):
+    source = Path(llama_doctor.__file__).parent
+    monkeypatch.syspath_prepend(source / "evidence/proof")
+    choose_workload = runpy.run_path(source / "speed/trial_child.py")["choose_workload"]
+    compiled = set()
+
+    def round_(prompt, generated):
+        speed = 8000 if prompt in compiled else 20
+        compiled.add(prompt)
+        return speed, 200
+
+    assert choose_workload(SimpleNamespace(round=round_), context=4096, round_s=0.5)[0] == 2048

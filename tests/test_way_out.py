@@ -70,7 +70,7 @@ def test_the_projects_range_comes_first_and_is_left_only_with_a_warning(served, 
         return served("plan", *READY_MADE[1:], "--engine-version", "0.3.17").json["plan"]["shortcuts"][0]
 
     assert way_out("<=0.3.17")["engine_version"] == "0.3.16"
-    assert "the project asks for ==0.3.17" in way_out("==0.3.17")["cost"]
+    assert "must then allow llama-cpp-python==0.3.18" in way_out("==0.3.17")["cost"]
 
 
 @pytest.mark.slow
@@ -207,3 +207,22 @@ def test_only_a_file_that_is_gone_leads_to_another_release(doctor, venv, host):
         unreachable = ours.with_env(LLAMA_DOCTOR_ARCHIVE_MIRROR=f"http://127.0.0.1:{closed.getsockname()[1]}")
         faults = unreachable(*setup).faults
     assert [(fault["code"], fault["fix"]["commands"]) for fault in faults] == [("download-failed", [])]
+
+
+@pytest.mark.slow
+def test_a_new_user_whose_two_releases_fail_is_told_of_a_third(served, venv, publish):
+    publish("0.3.33")
+    publish("0.3.34", cuda_arch=75)
+    publish("0.3.35", cuda_arch=75)
+    (served.cwd / "requirements.txt").write_text("llama-cpp-python<=0.3.35\n")
+    (command,) = served(*READY_MADE, "--yes").faults[0]["fix"]["commands"]
+    assert (paste(served, command).summary, release(venv)) == ((0, "gpu", None), "0.3.33")
+
+
+def test_the_way_out_and_the_compilers_installer_are_separate_fixes(doctor, tmp_path):
+    card = machines.machine(system=machines.WINDOWS, compilers=(), nvidia=machines.nvidia("8.9"))
+    profile = machines.write_profile(tmp_path / "m.json", card)
+    findings = doctor("plan", "--machine", profile, "--engine-version", "0.3.16").json["findings"]
+    fixes = [(found["code"], found["fix"]["commands"][0].split()[:3]) for found in findings[:2]]
+    assert fixes[0] == ("compiler-missing", ["llama-doctor", "setup", "--engine-version"])
+    assert (fixes[1][0], fixes[1][1][:2]) == ("other-way", ["winget", "install"])

@@ -30,6 +30,8 @@ def builder(doctor, server, archive, tmp_path):
     """It has that mirror, and an empty index of the maintainers' wheels. A compile would fail."""
     table = tmp_path / "table.toml"
     table.write_text('[releases."9.0.0"]\ncommit = "abcdef0"\ntag = "b1"\nbuilds = ["ubuntu-x64"]\n')
+    # So the archive does not come before the wheel, which is only expected too.
+    table.write_text(f"{table.read_text()}expected_only = true\n")
     (server.folder / "cpu/llama-cpp-python").mkdir(parents=True)
     return doctor.with_env(
         LLAMA_DOCTOR_ARCHIVE_TABLE=table,
@@ -110,7 +112,7 @@ def test_with_no_release_named_the_newest_with_archives_is_taken(doctor, index):
 
     assert (release(), release("--no-compile")) == ("9.0.0", "0.3.38")
     (doctor.cwd / "requirements.txt").write_text("llama-cpp-python<0.3.26\n")
-    assert (release(), release("--no-compile")) == ("0.3.25", "0.3.23")
+    assert (release(), release("--no-compile")) == ("0.3.25", "0.3.24")
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def _summary(link: Link, diagnosis: Diagnosis) -> str | None:
     if link.name == "Model":
         if link.findings:
             return "see below"
-        return "the header is sound"
+        return "no fault was found"
     return None
 
 

@@ -207,8 +207,10 @@ def _difference(source: Source, proposal: Proposal) -> str:
 
 
 def _cost(source: Source) -> str:
-    if source.kind == "build" and source.wanted.plan.build.problem:
-        return "cannot be built yet"
+    if source.kind == "build" and (problem := source.wanted.plan.build.problem):
+        return (
+            "ruled out by --no-compile" if problem.code == "no-ready-made-engine" else "cannot be built yet"
+        )
     seconds = source.seconds()
     time = f"about {round(seconds, -1)} s" if seconds < 90 else f"roughly {round(seconds / 60)} min"
     if any(download.size_mb is None for download in source.downloads):
@@ -369,7 +371,7 @@ def plan(
         outcome.script = script_format is not None
         if script_format is None:
             outcome.lines = plan_lines(proposal)
-            if not (proposal.variant or request.names_engine or proposal.plan.fork):
+            if not (proposal.variant or request.names_engine or request.no_compile or proposal.plan.fork):
                 outcome.closing = by_hand_lines(proposal)
         elif script_format == "github-env":
             outcome.lines = github_env_lines(proposal)

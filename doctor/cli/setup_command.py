@@ -158,8 +158,9 @@ def _describe(state: SetupState, outcome: Outcome, *, finished: bool, dry_run: b
         if state.pin:
             outcome.lines += ["", *pin_lines(state.pin)]
         return
+    outcome.brief = True
     if finished:
-        outcome.lines, outcome.brief = verdict_lines(verdict, state.proof), True
+        outcome.lines = verdict_lines(verdict, state.proof)
     elif state.proof.tokens:
         outcome.lines = proof_lines(verdict, state.proof)
     else:

@@ -122,7 +122,7 @@ def _usage_lines(state: SetupState) -> list[str]:
     elif state.is_fork:  # whose other arguments may have other names
         code.append('llm = Llama("model.gguf", n_gpu_layers=-1)')
     else:
-        advice = "The binding offloads 0 layers and leaves flash attention off unless you ask. The fast way:"
+        advice = "The binding offloads 0 layers and uses no flash attention unless you ask:"
         code.append('llm = Llama("model.gguf", n_gpu_layers=-1, flash_attn=True)')
     return [*wrapped(advice), *(f"  {line}" for line in code)]
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ..planning.shortcuts import Shortcut
 
 _SETUP = "llama-doctor setup "
+_USERS_CHOICE = ("model-legacy-ggml", "model-load-failed", "fork-needed", "release-has-bug")
 
 
 def with_fix(found: Finding, subject: Subject, way_out: "Shortcut | None" = None) -> Finding:
@@ -32,7 +33,7 @@ def with_fix(found: Finding, subject: Subject, way_out: "Shortcut | None" = None
     if isinstance(found.fix, ExactFix):
         return found
     if not found.has("fixed-by-setup"):
-        return _with_target_named(found, subject.machine)
+        return _with_target_named(found, subject)
     if engine and not engine.managed_by_setup:
         from .logs.fixes import in_terms_of
 
@@ -65,15 +66,12 @@ def with_fix(found: Finding, subject: Subject, way_out: "Shortcut | None" = None
     return replace(found, fix=Fix(text, (*others, command)))
 
 
-def _with_target_named(found: Finding, machine: Machine) -> Finding:
-    """For the fixes that only the user may choose: an earlier release, a fork, or one that may not help."""
-    if (
-        found.code not in ("model-legacy-ggml", "model-load-failed", "fork-needed", "release-has-bug")
-        or not found.fix
-        or not machine.target
-    ):
+def _with_target_named(found: Finding, subject: Subject) -> Finding:
+    """For the fixes that only the user may choose: another release, a fork, or one that may not help."""
+    machine = subject.machine
+    if found.code not in _USERS_CHOICE or not found.fix or not machine.target:
         return found
-    flags = _target_flags(machine.target, machine)
+    flags = [*_target_flags(machine.target, machine), *subject.policy.software_flags()]
     commands = []
     for command in found.fix.commands:
         if command.startswith(_SETUP) and "--python" not in command:

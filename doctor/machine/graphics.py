@@ -181,9 +181,7 @@ def probe_vulkan(host: Host) -> Vulkan:
         )
         for index, device in enumerate(reply.data["devices"])
     )
-    if not devices:
-        return Vulkan("no-driver")
-    return Vulkan("ok", devices)
+    return Vulkan("ok" if devices else "no-driver", devices, reply.data.get("nvidia_lacks"))
 
 
 def _kind_of(name: str, device_type: int) -> GpuKind:

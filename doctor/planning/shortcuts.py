@@ -1,19 +1,20 @@
 """Ready-made engines that setup may not take by itself: another release's, and Vulkan's."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
 from .. import recipes, shells
-from ..facts import Backend, Machine
-from ..findings import Finding, Fix
+from ..facts import ENGINE, Backend, Machine
+from ..findings import Finding, Fix, finding
 from ..versions import major_minor
 from .backends import fallback_backend, is_vendors_own
 from .plan import Context, Plan, Release, SetupRequest
 from .plan_order import is_ready_made
 from .planner import make_plan
-from .ready_made import ready_made_engines
-from .release import is_allowed, known_releases, newest_known
+from .ready_made import ready_made_engines, takes_ready_made
+from .release import is_allowed, known_releases, newest_known, upgrade_floor
 
 # An earlier release may not load the user's model, so a step back counts as this many steps forward.
 _STEP_BACK = 3
@@ -66,47 +67,50 @@ def _shortcut(
     )
 
 
-def with_shortcuts(problem: Finding, shortcuts: list[Shortcut]) -> Finding:
-    """The finding, with these ways around it first in its fix."""
+def with_shortcuts(problem: Finding, shortcuts: list[Shortcut]) -> list[Finding]:
+    """The finding with the first shortcut as its fix. The others, and its own fix, follow as notes."""
     if not shortcuts:
-        return problem
+        return [problem]
     best, *others = shortcuts
-    sentences = [best.sentence]
-    sentences += [f"Or add {' '.join(other.options)}, though {other.cost}." for other in others]
-    # The commands of a fix are run in turn, so those of the other way are told in words.
+    findings = [replace(problem, fix=Fix(best.sentence, (best.command,)))]
+    for other in others:
+        message = f"There is another way: {' '.join(other.options)}."
+        findings.append(finding("other-way", message, remedy=other.sentence, commands=[other.command]))
     if problem.fix:
-        sentences.append(f"Otherwise: {problem.fix.text}")
-        sentences += [f"`{command}`" for command in problem.fix.commands]
-    return replace(problem, fix=Fix(" ".join(sentences), (best.command,)))
+        message = f"You can instead keep this release and backend. {problem.message}"
+        findings.append(replace(finding("other-way", message), fix=problem.fix))
+    return findings
 
 
 def with_ways_around(plan: Plan, shortcuts: list[Shortcut]) -> Plan:
     """The plan, with the shortcuts in the fix for why its best backend is out of reach."""
-    findings = list(plan.findings)
-    for index, found in enumerate(findings):
+    findings = []
+    for found in plan.findings:
         if found == plan.build.problem or found.code == "vulkan-fallback":
-            findings[index] = with_shortcuts(found, shortcuts)
+            findings += with_shortcuts(found, shortcuts)
+        else:
+            findings.append(found)
     return replace(plan, findings=tuple(findings))
 
 
 def _applies(context: Context, plan: Plan) -> bool:
     request = context.request
-    return not (request.from_source or request.names_engine or plan.proof_obstacle)
+    return takes_ready_made(request) and not (request.names_engine or plan.proof_obstacle)
 
 
-def way_out(context: Context, plan: Plan) -> Shortcut | None:
+def way_out(context: Context, plan: Plan, planned: Collection[str] = ()) -> Shortcut | None:
     """The nearest other release with a ready-made engine for this machine.
 
-    There is none for a user who names no release, since setup then goes on to another by itself.
+    `planned` are the releases that setup tries by itself.
     """
-    if not _applies(context, plan) or not (context.release.fixed or context.allowed_releases):
+    if not _applies(context, plan):
         return None
-    wanted = plan.preferred_backend
-    if version := _nearest_release(context, plan, wanted):
+    wanted, planned = plan.preferred_backend, {context.version, *planned}
+    if version := _nearest_release(context, plan, wanted, planned):
         return _to_release(context, version, wanted, name_backend=False)
-    if context.request.backend or not is_vendors_own(wanted) or _fallback_plan(context, plan):
+    if context.request.backend or not _may_fall_back(wanted, context) or _fallback_plan(context, plan):
         return None
-    if version := _nearest_release(context, plan, fallback_backend()):
+    if version := _nearest_release(context, plan, fallback_backend(), planned):
         return _to_release(context, version, fallback_backend(), name_backend=True)
     return None
 
@@ -117,15 +121,17 @@ def _to_release(context: Context, version: str, backend: Backend, *, name_backen
     if newest not in (version, context.version) and is_ready_made(make_plan(_at(newest, backend, context))):
         offer += f", as has the newest, {newest}"
     cost = f"your application may need release {context.version}"
+    if not context.release.fixed:
+        cost = "an earlier release loads fewer models"
     if not is_allowed(version, context.allowed_releases):
-        cost = f"the project asks for {context.allowed_releases}, which you would have to widen"
+        cost = f"the project asks for {context.allowed_releases}, and must then allow {ENGINE}=={version}"
     return _shortcut(context, version, backend if name_backend else None, offer, cost)
 
 
-def _nearest_release(context: Context, plan: Plan, backend: Backend) -> str | None:
+def _nearest_release(context: Context, plan: Plan, backend: Backend, planned: Collection[str]) -> str | None:
     """Releases within the project's range come first, and those of an earlier series such as 0.2 last."""
     ordered = sorted({*known_releases(context.model_releases), context.version}, key=Version)
-    here = ordered.index(context.version)
+    here, floor = ordered.index(context.version), upgrade_floor(context)
 
     def distance(place: int) -> tuple[bool, bool, int, bool]:
         version, is_back = ordered[place], place < here
@@ -135,7 +141,7 @@ def _nearest_release(context: Context, plan: Plan, backend: Backend) -> str | No
 
     for place in sorted(set(range(len(ordered))) - {here}, key=distance):
         version = ordered[place]
-        if not context.release.fixed and is_allowed(version, context.allowed_releases):
+        if version in planned or (floor and Version(version) < Version(floor)):
             continue
         other = _at(version, backend, context)
         # A whole plan takes ten times as long as this first look.
@@ -148,7 +154,7 @@ def _nearest_release(context: Context, plan: Plan, backend: Backend) -> str | No
 
 def other_backend(context: Context, plan: Plan) -> Shortcut | None:
     """Vulkan's engine in place of the vendor's, which is a long download or a compile."""
-    if not _applies(context, plan) or not is_vendors_own(plan.backend):
+    if not _applies(context, plan) or not _may_fall_back(plan.backend, context):
         return None
     other = _fallback_plan(context, plan)
     if other is None:
@@ -161,12 +167,14 @@ def other_backend(context: Context, plan: Plan) -> Shortcut | None:
     return _shortcut(context, None, other.backend, offer, cost)
 
 
+def _may_fall_back(backend: Backend, context: Context) -> bool:
+    runs_here = recipes.backends()[fallback_backend()].runs_on(context.machine.system.os)
+    return is_vendors_own(backend) and runs_here and not context.request.cuda_arch
+
+
 def _fallback_plan(context: Context, plan: Plan) -> Plan | None:
     """Vulkan's plan for the same release, if it needs no compile."""
-    backend = fallback_backend()
-    if context.request.cuda_arch or not recipes.backends()[backend].runs_on(context.machine.system.os):
-        return None
-    other = make_plan(_at(plan.release.version, backend, context))
+    other = make_plan(_at(plan.release.version, fallback_backend(), context))
     return other if is_ready_made(other) and not other.proof_obstacle else None
 
 

@@ -69,6 +69,10 @@ def clean_cache(cache: Cache, only: Section | None) -> CacheContents:
                 _clean(entry, cache, contents)
         except Timeout:
             contents.entries.append(entry)
+        if entry in contents.entries and entry.section in ("scratch", "unpacked"):
+            # Windows deletes a lock on release, and it may be all that marks what is left as ours.
+            with suppress(OSError):
+                lock_of(entry.path).touch()
     return contents
 
 
@@ -107,7 +111,7 @@ def _finder_for(section: Section, path: Path) -> _Finder | None:
     # Without a record, these names could be anyone's. A run that is killed leaves its lock too.
     has_trace = lock_of(path).exists() or (section == "builds" and (path / "state.json").exists())
     if section == "unpacked":
-        has_trace = lock_of(path.with_name(path.name[:16])).exists() or (path / RECORD).exists()
+        has_trace |= lock_of(path.with_name(path.name[:16])).exists() or (path / RECORD).exists()
     if section in ("scratch", "toolchains", "builds", "unpacked") and path.is_dir() and not has_trace:
         return None
     files: list[tuple[Section, str, _Finder]] = [

@@ -164,7 +164,10 @@ def _too_old(wanted: list[Requirement], installed: dict[str, str]) -> list[Findi
             message = (
                 f"{requirement.name} {version} is installed; the engine asks for {requirement.specifier}."
             )
-            notes.append(finding("dependency-too-old", message))
+            remedy = (
+                f'If the engine misbehaves, install "{requirement.name}{requirement.specifier}" yourself.'
+            )
+            notes.append(finding("dependency-too-old", message, remedy=remedy))
     return notes
 
 

@@ -105,7 +105,7 @@ def _run_unless_way_out(
     """Returns the way out if the user takes that instead."""
     machine, request, project = _observe_with_project(request, options, state, progress)
     assert machine.target is not None
-    workspace = Workspace(Cache.default(), progress, request.offline, machine.target.prefix)
+    workspace = Workspace(Cache.default(), progress, request.offline, machine.target.prefix, run=progress)
     state.proposal = proposal = propose(
         machine,
         request,

@@ -85,7 +85,7 @@ def wheel_from_libraries(
         else:
             known[added] = share_copy(original, added, wanted.workspace)
 
-    with wanted.workspace.progress.task("Making a wheel of the binding and these libraries"):
+    with wanted.workspace.progress.task("Joining the binding to these libraries"):
         commit = unpack_binding(source, tree)
         metadata = (tree / METADATA_FOLDER).rename(tree / metadata_folder(plan.release.version))
         (metadata / "WHEEL").write_bytes(wheel_description(wanted.machine.system))

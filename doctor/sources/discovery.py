@@ -1,6 +1,7 @@
 """llama.cpp's archives for a release that our table lacks: when to ask GitHub, and keeping its answer."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,10 +10,13 @@ from functools import lru_cache
 from .. import recipes
 from ..cache import Cache
 from ..documents import digest_of, read_record, write_document
+from ..engines.receipt import describes_installed, read_receipt
+from ..engines.site_packages import Layout
 from ..errors import DoctorError
+from ..findings import Finding
 from ..planning.plan import Context
 from ..planning.ready_made import takes_ready_made
-from ..recipe_schema import ArchiveRelease
+from ..recipe_schema import ArchiveRelease, HostedFile
 from .release_assets import API_VARIABLE, MIRROR_VARIABLE
 from .workspace import Workspace
 
@@ -41,8 +45,25 @@ class KeptAnswer:
 
 def with_kept_answers(context: Context, cache: Cache) -> Context:
     """Adds what GitHub told earlier runs. This uses no network."""
-    answers = _kept_answers(cache)
-    return replace(context, discovered={version: answer.release for version, answer in answers.items()})
+    answers = {version: answer.release for version, answer in _kept_answers(cache).items()}
+    if not answers.get(context.version) and (installed := _installed_archive(context)):
+        answers[context.version] = installed
+    return replace(context, discovered=answers)
+
+
+def _installed_archive(context: Context) -> ArchiveRelease | None:
+    """The archive that the target's engine came from. An install outlives the cache that found it."""
+    target = context.machine.target
+    if context.version in recipes.archive_releases().releases or target is None or not target.exists:
+        return None
+    receipt = read_receipt(Layout(target))
+    if receipt is None or receipt.libraries is None or receipt.engine_version != context.version:
+        return None
+    archive = receipt.libraries
+    named = re.match(r"llama-(b\d+)-bin-", archive.name)
+    if named is None or not describes_installed(receipt, Layout(target)):
+        return None
+    return ArchiveRelease("", named[1], builds=(), hosted={archive.name: HostedFile(0, archive.sha256, 0)})
 
 
 def with_hosts_answer(context: Context, workspace: Workspace, *, may_ask: bool) -> Context:
@@ -73,11 +94,15 @@ def _new_answer(version: str, workspace: Workspace, *, may_ask: bool) -> KeptAns
             raise
         workspace.progress.say(
             f"llama.cpp's archives for release {version} could not be looked up, "
-            f"so the plan has only those that are known. {cause.message}"
+            f"so the plan has only those that are known. {cause.message}{_advice(cause)}"
         )
         return None
     write_document(workspace.cache.writable("downloads", f"archives-{version}.json"), _KIND, _FORMAT, answer)
     return answer
+
+
+def _advice(cause: Finding) -> str:
+    return f" {cause.fix.text}" if cause.fix else ""
 
 
 def _ask(version: str, workspace: Workspace) -> ArchiveRelease | None:

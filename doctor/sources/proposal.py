@@ -63,7 +63,7 @@ class Proposal:
     machine: Machine
     plan: Plan  # that of the first source, or of the one that setup has got to
     sources: tuple[Source, ...]  # in the order in which they are tried
-    way_out: Shortcut | None = None  # to another release, if this one may not be changed unasked
+    way_out: Shortcut | None = None  # to a release that setup does not try unasked
     other_backend: Shortcut | None = None
     later_release: str | None = None  # which --upgrade would try
     variant: str | None = None  # of a wheelhouse
@@ -217,7 +217,10 @@ def _proposal(context: Context, by_plan: list[list[Source]]) -> Proposal:
     plan = proposal.plan
     if plan.source == "installed":  # Nobody is asked then, so nothing else may be tried.
         return replace(proposal, sources=proposal.sources[:1])
-    proposal = replace(proposal, way_out=way_out(context, plan), other_backend=other_backend(context, plan))
+    planned = [source.wanted.plan.release.version for source in ordered]
+    proposal = replace(
+        proposal, way_out=way_out(context, plan, planned), other_backend=other_backend(context, plan)
+    )
     return replace(proposal, plan=with_ways_around(plan, proposal.shortcuts))
 
 

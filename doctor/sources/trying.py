@@ -56,7 +56,7 @@ def _with_untried_ways(findings: Sequence[Finding], proposal: Proposal) -> list[
     ways = list(filter(None, [proposal.way_out]))
     if proposal.other_backend and proposal.other_backend.backend not in tried:
         ways.append(proposal.other_backend)
-    return [with_shortcuts(cause, ways), *others]
+    return [*with_shortcuts(cause, ways), *others]
 
 
 def _had_no_alternative(source: Source, proposal: Proposal) -> bool:

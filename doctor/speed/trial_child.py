@@ -81,8 +81,12 @@ def choose_workload(stopwatch: Stopwatch, context: int, round_s: float) -> tuple
     prompt, longest = SHORTEST_PROMPT, min(LONGEST_PROMPT, context - MOST_GENERATED - 2)
     stopwatch.round(prompt, 1)  # the first run pages the weights in and compiles shaders
     while True:
+        enough = prompt * 2 / (round_s * 0.75)  # tokens per second for a prompt of twice the length
         prompt_speed, generation_speed = stopwatch.round(prompt, 1)
-        if prompt * 2 / prompt_speed > round_s * 0.75 or prompt * 2 > longest:
+        if prompt_speed < enough and prompt > SHORTEST_PROMPT:
+            # Vulkan compiles other shaders for a longer prompt, so the first try can be slow only once.
+            prompt_speed, generation_speed = stopwatch.round(prompt, 1)
+        if prompt_speed < enough or prompt * 2 > longest:
             return prompt, max(2, min(MOST_GENERATED, int(generation_speed * round_s / 2)))
         prompt *= 2
 

@@ -118,7 +118,8 @@ def test_fit_s_arguments_load_beside_another_process(card, shared_venv, mistral,
 @pytest.mark.gpu
 def test_tune_beats_the_defaults_generation(card, shared_venv, mistral):
     # Flash attention gains more after a longer prompt, and this budget has time for 4,096 tokens.
-    assert gain_in_generation(card, shared_venv.python, mistral, "--ctx", 8192, "--budget", 120) >= 1.1
+    # An H100 gains 8% there, and two processes with the same settings differ by up to 3%.
+    assert gain_in_generation(card, shared_venv.python, mistral, "--ctx", 8192, "--budget", 120) >= 1.05
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ TYPE_CHECKING = False  # typing takes longer to import than the query takes
 if TYPE_CHECKING:
     from typing import Any
 
+NVIDIA = "10de"
 LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 STRUCTURE_TYPE_INSTANCE_CREATE_INFO = 1
 PROPERTIES_BYTES = 2048  # more than sizeof(VkPhysicalDeviceProperties)
@@ -93,6 +94,21 @@ def device(loader: ctypes.CDLL, handle: int, query: Any) -> dict[str, Any]:
     return described
 
 
+def lacked_by_nvidias_driver() -> str | None:
+    """A library without which NVIDIA's Vulkan driver, if it is here, offers no device.
+
+    Containers often lack these (NVIDIA/nvidia-container-toolkit, issues 16 and 1952).
+    """
+    driver = "libGLX_nvidia.so.0"
+    for library in (driver, "libEGL.so.1"):
+        try:
+            ctypes.CDLL(library)
+        except OSError as error:
+            lacked, _, reason = str(error).partition(": ")
+            return lacked if lacked != driver and reason.startswith("cannot open") else None
+    return None
+
+
 def ask() -> dict[str, Any]:
     # An argument names the loader that an engine brings with it.
     library = sys.argv[1] if sys.argv[1:] else LOADERS.get(sys.platform, "libvulkan.so.1")
@@ -122,4 +138,8 @@ def ask() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(ask()))
+    answer = ask()
+    vendors = [found["vendor_id"] for found in answer.get("devices", ())]
+    if sys.platform == "linux" and answer["loader"] and NVIDIA not in vendors:
+        answer["nvidia_lacks"] = lacked_by_nvidias_driver()
+    print(json.dumps(answer))

@@ -47,6 +47,9 @@ class VulkanRules(BackendRules):
         remedy = None
         if machine.vulkan.state == "no-loader" and machine.system.os == "linux" and machine.nvidia.cards:
             remedy, commands = "Install the Vulkan loader.", install_commands("vulkan-driver", machine.system)
+        elif machine.vulkan.nvidia_lacks and machine.nvidia.cards:
+            remedy = f"NVIDIA's Vulkan driver is here, and needs {machine.vulkan.nvidia_lacks}. Install that."
+            commands = install_commands("nvidia-vulkan-needs", machine.system)
         elif machine.system.container and machine.nvidia.cards:
             remedy, commands = (
                 "Start the container with NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics.",
