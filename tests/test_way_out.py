@@ -223,6 +223,6 @@ def test_the_way_out_and_the_compilers_installer_are_separate_fixes(doctor, tmp_
     card = machines.machine(system=machines.WINDOWS, compilers=(), nvidia=machines.nvidia("8.9"))
     profile = machines.write_profile(tmp_path / "m.json", card)
     findings = doctor("plan", "--machine", profile, "--engine-version", "0.3.16").json["findings"]
-    fixes = [(found["code"], found["fix"]["commands"][0].split()[:3]) for found in findings[:2]]
-    assert fixes[0] == ("compiler-missing", ["llama-doctor", "setup", "--engine-version"])
-    assert (fixes[1][0], fixes[1][1][:2]) == ("other-way", ["winget", "install"])
+    commands = {found["code"]: found["fix"]["commands"] for found in findings if found["fix"]}
+    assert commands["compiler-missing"] == ["llama-doctor setup --engine-version 0.3.22"]
+    assert commands["other-way"][0].startswith("winget install")

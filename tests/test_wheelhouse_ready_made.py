@@ -35,6 +35,7 @@ def builder(doctor, server, archive, tmp_path):
     (server.folder / "cpu/llama-cpp-python").mkdir(parents=True)
     return doctor.with_env(
         LLAMA_DOCTOR_ARCHIVE_TABLE=table,
+        LLAMA_DOCTOR_GITHUB_API=None,  # with a mirror, it is then not asked
         LLAMA_DOCTOR_ARCHIVE_MIRROR=archive.parents[1],
         LLAMA_DOCTOR_WHEEL_INDEX=server.url,
         CC="false",
