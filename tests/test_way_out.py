@@ -226,3 +226,11 @@ def test_the_way_out_and_the_compilers_installer_are_separate_fixes(doctor, tmp_
     commands = {found["code"]: found["fix"]["commands"] for found in findings if found["fix"]}
     assert commands["compiler-missing"] == ["llama-doctor setup --engine-version 0.3.22"]
     assert commands["other-way"][0].startswith("winget install")
+
+
+@pytest.mark.slow
+def test_build_takes_a_release_for_the_model_too(doctor, compiler, tmp_path):
+    build = ("build", "--dry-run", "--offline", "--backend", "cpu", "--model", model_of(tmp_path, "qwen35"))
+    assert "cpu-0.3.38-" in doctor.text(*build, "--upgrade").stdout
+    refused = doctor(*build, "--engine-version", "0.3.16")
+    assert (refused.cause, refused.faults[0]["fix"]["commands"]) == ("model-newer-than-runtime", [])

@@ -25,6 +25,7 @@ from ..text_report import row, rows, size, wrapped
 from . import options
 from .plan_command import plan_data, source_rows
 from .running import StderrProgress, reporting, write
+from .targets import names_of
 
 _NAMED = 5
 
@@ -171,6 +172,8 @@ def build(
     backends: Backends = None,
     platforms: Platforms = None,
     engine_version: options.EngineVersion = None,
+    upgrade: options.Upgrade = False,
+    model: options.ModelToLoad = None,
     cuda_archs: CudaArchs = None,
     cpu_features: CpuFeatures = None,
     python_versions: options.PythonVersions = None,
@@ -203,6 +206,8 @@ def build(
         outcome.data |= {"wheelhouse": out, "variants": [], "added": []}
         request = SetupRequest(
             engine_version=engine_version,
+            upgrade=upgrade,
+            model=model,
             cuda_arch=joined(cuda_archs),
             toolchain=toolchain,
             from_source=from_source,
@@ -222,6 +227,7 @@ def build(
             pythons=tuple(python_versions or ()),
             tools=tools,
             variant=variant,
+            model_names=names_of(model),
         )
         if (repeat and merge) or ((repeat or merge) and choices.shape_the_variants):
             raise usage_error("--repeat and --merge take no choices of their own, and exclude each other.")
@@ -256,6 +262,8 @@ def build(
 
 def _in_builds_words(found: Finding) -> Finding:
     """The planner speaks to someone who sets up their own machine, and has setup's flags."""
+    if found.code == "model-newer-than-runtime" and found.fix:
+        return replace(found, fix=Fix(found.fix.text))
     if found.code != "no-ready-made-engine":
         return found
     remedy = "Name another release or backend, give --wheel or --libraries, or compile on that system."

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -26,10 +26,7 @@ from ..text_report import row, rows, unwrapped_row, wrapped
 from . import options
 from .detect_command import describe_target
 from .running import StderrProgress, reporting
-from .targets import chosen_python, may_ask
-
-if TYPE_CHECKING:
-    from ..planning.model_releases import Name
+from .targets import chosen_python, may_ask, names_of
 
 # A download of 300 MB, or any compile. Before that long a wait, the plan names a quicker engine.
 _LONG_WAIT_S = 40
@@ -254,15 +251,6 @@ def script_lines(proposal: Proposal, shell: Shell) -> list[str]:
 
 def github_env_lines(proposal: Proposal) -> list[str]:
     return [f"{name}={value}" for name, value in build_variables(proposal.plan).items()]
-
-
-def names_of(model: str | None) -> "tuple[Name, ...]":
-    """What a release must know in order to load the model of --model."""
-    if model is None:
-        return ()
-    from ..models.needs import model_names
-
-    return tuple(model_names(model))
 
 
 def plan(

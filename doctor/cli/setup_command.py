@@ -15,7 +15,7 @@ from ..setup.installer import SetupOptions, SetupState
 from . import options
 from .outcome import Outcome
 from .running import StderrProgress, reporting, write_event
-from .targets import may_ask, python_to_change, this_command
+from .targets import may_ask, names_of, python_to_change, this_command
 
 
 def setup(
@@ -61,7 +61,6 @@ def setup(
     with reporting("setup", json=json, junit=junit) as outcome:
         from ..machine.profiles import load_profile
         from ..setup.steps import run_setup
-        from .plan_command import names_of
         from .setup_report import AtTerminal
 
         chosen = None if backend == "auto" else backend

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..engine_facts import Engine
     from ..engines.candidates import TargetCandidate
     from ..engines.target_choice import Purpose, TargetChoice
+    from ..planning.model_releases import Name
 
 
 def may_ask(*, json: bool, yes: bool = False) -> bool:
@@ -31,6 +32,15 @@ def this_command(*more: str) -> str:
 
     arguments = [argument for argument in sys.argv[1:] if argument != "--json"]
     return shells.command(["llama-doctor", *arguments, *more], probe_shell(live_host()))
+
+
+def names_of(model: str | None) -> "tuple[Name, ...]":
+    """What a release must know in order to load the model of --model."""
+    if model is None:
+        return ()
+    from ..models.needs import model_names
+
+    return tuple(model_names(model))
 
 
 def chosen_python(

@@ -63,7 +63,7 @@ def plan_variant(
         notes.append(_compiled_elsewhere(spec, builder))
         return None
     machine, request = for_the_planner(spec, spec.group.builder_like(builder), offline=workspace.offline)
-    proposal = propose(machine, request, workspace, for_other_cpu=True)
+    proposal = propose(machine, request, workspace, for_other_cpu=True, for_setups_user=False)
     planned, plan = PlannedVariant(spec, request, proposal), proposal.plan
     # The builder lacks the fleet's GPU by design.
     expected = []

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import recipes
 from ..errors import unreadable, usage_error
@@ -18,14 +19,17 @@ from ..planning.plan import Context, Flag, Release, SetupRequest
 from ..planning.plan_order import MOST_RELEASES_BACK, has_archive
 from ..planning.planner import make_plan
 from ..planning.project import Project
-from ..planning.release import known_releases
+from ..planning.release import known_releases, open_releases
 from ..sources.proposal import refuse_contradictions
-from ..sources.release_choice import release_for
+from ..sources.release_choice import for_model, release_for
 from ..sources.wheelhouse import Baseline, as_builder_sees, parse_cpu_features, request_for
 from ..sources.workspace import Workspace
 from ..versions import at_least, numbers
 from .grouping import Group, group_machines
 from .platforms import system_of, why_impossible
+
+if TYPE_CHECKING:
+    from ..planning.model_releases import Name
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class BuildChoices:
     pythons: tuple[str, ...] = ()
     tools: bool = False
     variant: str | None = None
+    model_names: "tuple[Name, ...]" = ()  # which the release must know
     project: Project = field(default_factory=Project)
 
     @property
@@ -72,7 +77,9 @@ class BuildChoices:
         request = self.request
         machines = (self.profiles, self.platforms, self.backends, request.cuda_arch, self.cpu_features)
         engine = (request.engine_version, request.wheel, request.libraries, request.fork, request.no_compile)
-        return any((*machines, *engine, self.pythons, request.extras, self.tools))
+        return any(
+            (*machines, *engine, request.upgrade, request.model, self.pythons, request.extras, self.tools)
+        )
 
     def flags(self) -> list[Flag]:
         """The flags of `build` that make these choices."""
@@ -221,14 +228,17 @@ def plan_variants(choices: BuildChoices, builder: Machine, workspace: Workspace)
         if not re.fullmatch(r"\w[\w.-]*", machine.system.platform, re.ASCII):
             raise unreadable(f"The profile {name} has the odd platform {machine.system.platform!r}.")
     # What happens to be installed on the builder says nothing about the fleet.
-    release = release_for(replace(builder, target=None), request, workspace, choices.allowed_releases)
+    bare, allowed = replace(builder, target=None), choices.allowed_releases
+    context = Context(bare, request, release_for(bare, request, workspace, allowed), allowed_releases=allowed)
+    context = for_model(context, choices.model_names, workspace)
+    release = context.release
     fleet = _fleet(machines, choices, requests, builder, release.version)
     if release.fixed or not request.no_compile or request.names_engine:
         return fleet
     # As in setup: not every release has archives, and the maintainers' wheels come days after a release.
     earlier = [
         _fleet(machines, choices, requests, builder, version)
-        for version in known_releases(choices.allowed_releases)[:MOST_RELEASES_BACK]
+        for version in known_releases(open_releases(context))[:MOST_RELEASES_BACK]
     ]
     return max([fleet, *earlier], key=lambda other: served_by_archives(other.groups, request, builder))
 

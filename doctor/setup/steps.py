@@ -112,6 +112,7 @@ def _run_unless_way_out(
         workspace,
         allowed_releases=str(project.releases) if options.releases is None else options.releases,
         model_names=options.model_names,
+        for_setups_user=options.releases is None,
         for_other_cpu=options.hardware is not None,
         runs_here=options.proof or options.hardware is not None,
     )

@@ -94,10 +94,12 @@ def propose(
     for_other_cpu: bool = False,
     runs_here: bool = True,
     may_ask_host: bool = True,
+    for_setups_user: bool = True,
 ) -> Proposal:
     """What setup would do on this machine.
 
     `runs_here` is false if the engine may be meant for other hardware than `machine` describes.
+    Only `for_setups_user` are there shortcuts, since those are commands of setup.
     """
     refuse_contradictions(request)
     request = with_installed_fork(machine, request)
@@ -135,6 +137,8 @@ def propose(
                 continue
         error = _trial_error(proposal, workspace)
         if error is None:
+            if for_setups_user:
+                proposal = _with_shortcuts(proposal, context)
             return _guarding_gpu_engine(proposal, request)
         nvcc = plans[0].build.defines["CMAKE_CUDA_COMPILER"]
         context = replace(context, failed_toolkits=context.failed_toolkits | {nvcc: error})
@@ -169,7 +173,7 @@ def propose_for_profile(
     context = for_model(context, model_names, workspace)
     elsewhere = replace(workspace, cache=Cache.empty())
     by_plan = [_sources(Wanted(plan, machine, elsewhere), request) for plan in ordered_plans(context)]
-    return _proposal(context, by_plan)
+    return _with_shortcuts(_proposal(context, by_plan), context)
 
 
 def _sources(wanted: Wanted, request: SetupRequest) -> list[Source]:
@@ -214,10 +218,16 @@ def _proposal(context: Context, by_plan: list[list[Source]]) -> Proposal:
         return proposal.at(first)
     ordered = _in_order([source for group in by_plan for source in group], upgrade_floor(context)) or [first]
     proposal = replace(proposal, sources=tuple(ordered)).at(ordered[0])
-    plan = proposal.plan
-    if plan.source == "installed":  # Nobody is asked then, so nothing else may be tried.
+    if proposal.plan.source == "installed":  # Nobody is asked then, so nothing else may be tried.
         return replace(proposal, sources=proposal.sources[:1])
-    planned = [source.wanted.plan.release.version for source in ordered]
+    return proposal
+
+
+def _with_shortcuts(proposal: Proposal, context: Context) -> Proposal:
+    plan = proposal.plan
+    if plan.source in ("installed", "cache"):
+        return proposal
+    planned = [source.wanted.plan.release.version for source in proposal.sources]
     proposal = replace(
         proposal, way_out=way_out(context, plan, planned), other_backend=other_backend(context, plan)
     )

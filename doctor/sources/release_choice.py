@@ -50,7 +50,7 @@ def for_model(context: Context, names: "Collection[Name]", workspace: Workspace)
 
     A release that is merely installed gives way. One that is named or locked does not.
     """
-    if not names or context.request.names_engine:
+    if not names or context.request.names_engine or context.request.fork is not None:
         return context
     context = replace(context, model_releases=_range_knowing(names))
     release = context.release
