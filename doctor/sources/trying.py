@@ -25,7 +25,7 @@ def first_that_passes(
     refusals: list[_Refusal] = []
     for source in proposal.sources:
         if source.kind == "build" and refusals:
-            _announce_compile(source, proposal)
+            _announce_compile(source, proposal, refusals)
         try:
             return attempt(source)
         except DoctorError as error:
@@ -37,16 +37,19 @@ def first_that_passes(
                 break
             on_skip(_skipped(source, cause))
     findings = list(_main_refusal(refusals, proposal.plan).findings)
-    if all(_is_out_of_reach(error) for _, error in refusals):
+    if _are_out_of_reach(refusals):
         raise DoctorError(*findings)
     if why_not_compiled := proposal.plan.build.problem:
         findings.append(why_not_compiled)
     raise DoctorError(*_with_untried_ways(findings, proposal))
 
 
-def _is_out_of_reach(error: DoctorError) -> bool:
-    """Whether the network or the host failed, so that the refusal says nothing about the engine."""
-    return error.findings[0].code == "download-failed" and not isinstance(error, NotPublished)
+def _are_out_of_reach(refusals: list[_Refusal]) -> bool:
+    """Whether only the network or the hosts failed, so that the refusals say nothing about the engines."""
+    return all(
+        error.findings[0].code == "download-failed" and not isinstance(error, NotPublished)
+        for _, error in refusals
+    )
 
 
 def _with_untried_ways(findings: Sequence[Finding], proposal: Proposal) -> list[Finding]:
@@ -64,9 +67,11 @@ def _had_no_alternative(source: Source, proposal: Proposal) -> bool:
     return len(proposal.sources) == 1 and not proposal.plan.ready_made and source.kind != "build"
 
 
-def _announce_compile(source: Source, proposal: Proposal) -> None:
+def _announce_compile(source: Source, proposal: Proposal, refusals: list[_Refusal]) -> None:
     progress = source.wanted.workspace.progress
     progress.say(f"Compiling instead, which takes roughly {max(1, round(source.seconds() / 60))} min.")
+    if _are_out_of_reach(refusals):
+        return
     for shortcut in filter(None, [proposal.way_out, proposal.other_backend]):
         options = " ".join(shortcut.options)
         progress.say(f"To avoid that, press Ctrl-C and run setup again with {options}. {shortcut.sentence}")
