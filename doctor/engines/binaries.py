@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import recipes
 from ..engine_facts import Binary
@@ -217,8 +218,36 @@ class _OneLibrary:
     cpu_features: set[str] | None
 
 
+class Linkage(NamedTuple):
+    needs: tuple[str, ...]
+    is_plugin: bool  # it has the function by which the engine starts a backend
+
+    @classmethod
+    def of(cls, library: Library) -> "Linkage":
+        return cls(library.needs, library.code_of("ggml_backend_init") is not None)
+
+
+_FileState = tuple[Path, int, int, int]
+_linkages: dict[_FileState, Linkage] = {}
+
+
+def _state_of(path: Path) -> _FileState:
+    status = path.stat()
+    return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def linkage(path: Path) -> Linkage:
+    """Parsing a library's headers is a good part of setup's time, so an inspection's are used again."""
+    state = _state_of(path)
+    if state not in _linkages:
+        with open_library(path) as (library, _):
+            _linkages[state] = Linkage.of(library)
+    return _linkages[state]
+
+
 def _read_library(path: Path) -> _OneLibrary:
     with open_library(path) as (library, _), path.open("rb") as stream:
+        _linkages[_state_of(path)] = Linkage.of(library)
         backends, features = _backends_in(library, path.name), None
         if any(library.code_of(symbol) is not None for symbol in _ENGINE_SYMBOLS):
             backends.add("cpu")

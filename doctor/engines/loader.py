@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import recipes
 from ..recipe_schema import matches
-from .binaries import is_binary_file, open_library
+from .binaries import is_binary_file, linkage
 
 # The names that the binding opens (llama_cpp/_ctypes_extensions.py).
 OPENED = re.compile(r"(?i)(lib)?(llama|ggml|mtmd|llava)\.(so|dylib|dll)")
@@ -75,8 +75,7 @@ def is_plugin(path: Path) -> bool:
     """Whether it is a backend that ggml loads at run time."""
     if not _BACKEND.fullmatch(path.name) or not is_binary_file(path):
         return False
-    with open_library(path) as (library, _):
-        return library.code_of("ggml_backend_init") is not None
+    return linkage(path).is_plugin
 
 
 def with_needs(names: list[str], present: dict[str, Path]) -> dict[str, list[str]]:
@@ -94,8 +93,7 @@ def with_needs(names: list[str], present: dict[str, Path]) -> dict[str, list[str
 def _needs(path: Path) -> list[str]:
     if not is_binary_file(path):
         return []
-    with open_library(path) as (library, _):
-        return [name.rpartition("/")[2].lower() for name in library.needs]
+    return [name.rpartition("/")[2].lower() for name in linkage(path).needs]
 
 
 def _is_the_systems(name: str) -> bool:

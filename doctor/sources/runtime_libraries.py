@@ -12,7 +12,7 @@ from msgspec import structs
 from .. import recipes
 from ..documents import stays_inside
 from ..engine_facts import Binary
-from ..engines.binaries import inspect_path, is_binary_file, open_library
+from ..engines.binaries import inspect_path, is_binary_file, linkage, open_library
 from ..errors import DoctorError
 from ..facts import Backend, Machine, System, Target
 from ..findings import Finding, finding
@@ -160,11 +160,10 @@ def missing_openmp(
     """The library to put beside the engine, or nothing if the engine finds one already."""
     if _LIBRARY not in binary.needs or (engine_dir / _LIBRARY).exists() or machine.target is None:
         return {}
-    callers = [engine_dir / name for name in binary.libraries if _calls_openmp(engine_dir / name)]
+    libraries = (engine_dir / name for name in binary.libraries)
+    caller = next(path for path in libraries if _LIBRARY in linkage(path).needs)
     # The engine's own file is loaded, since a conda Python finds libraries that the engine does not.
-    loading = processes.run(
-        [machine.target.python, "-I", "-S", "-c", _LOAD, callers[0]], timeout_s=_TIMEOUT_S
-    )
+    loading = processes.run([machine.target.python, "-I", "-S", "-c", _LOAD, caller], timeout_s=_TIMEOUT_S)
     if _LIBRARY not in loading.output:
         return {}
     recipe = recipes.toolchains()["openmp"]
@@ -177,8 +176,3 @@ def missing_openmp(
     message = f"The engine needs {_LIBRARY}, which this system does not have."
     commands = install_commands("openmp", machine.system)
     raise DoctorError(finding("openmp-missing", message, evidence=reasons, commands=commands))
-
-
-def _calls_openmp(path: Path) -> bool:
-    with open_library(path) as (library, _):
-        return _LIBRARY in library.needs
