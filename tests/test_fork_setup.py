@@ -190,7 +190,7 @@ def test_at_the_rate_limit_a_wheel_from_the_table_is_taken_from_a_safe_place(use
 def test_the_projects_range_and_pin(user, venv):
     requirements = user.cwd / "requirements.txt"
     requirements.write_text("llama-cpp-python<0.3.20\n")
-    assert "--engine-version 0.3.48" in user(*FORK).faults[0]["fix"]["text"]
+    assert "--engine-version 0.3.48" in user(*FORK).faults[0]["fix"]["commands"][0]
     requirements.write_text("llama-cpp-python<0.3.48\n")
     result = user(*FORK, "--pin")
     assert (result.summary, result.json["plan"]["engine_version"]) == ((0, "gpu", "pin-incomplete"), "0.3.47")

@@ -118,7 +118,7 @@ def way_out(context: Context, plan: Plan, planned: Collection[str] = ()) -> Shor
 def _to_release(context: Context, version: str, backend: Backend, *, name_backend: bool) -> Shortcut:
     offer = f"Release {version} has a ready-made {recipes.backends()[backend].title} engine for this machine"
     newest = newest_known()
-    if newest not in (version, context.version) and is_ready_made(make_plan(_at(newest, backend, context))):
+    if newest not in (version, context.version) and _would_pass(make_plan(_at(newest, backend, context))):
         offer += f", as has the newest, {newest}"
     cost = f"your application may need release {context.version}"
     if not context.release.fixed:
@@ -147,7 +147,7 @@ def _nearest_release(context: Context, plan: Plan, backend: Backend, planned: Co
         # A whole plan takes ten times as long as this first look.
         if backend == plan.backend and not ready_made_engines(backend, other, plan.build):
             continue
-        if is_ready_made(make_plan(other)):
+        if _would_pass(make_plan(other)):
             return version
     return None
 
@@ -175,7 +175,12 @@ def _may_fall_back(backend: Backend, context: Context) -> bool:
 def _fallback_plan(context: Context, plan: Plan) -> Plan | None:
     """Vulkan's plan for the same release, if it needs no compile."""
     other = make_plan(_at(plan.release.version, fallback_backend(), context))
-    return other if is_ready_made(other) and not other.proof_obstacle else None
+    return other if _would_pass(other) else None
+
+
+def _would_pass(plan: Plan) -> bool:
+    """A backend that is asked for is planned even without its device, which is no way to offer."""
+    return is_ready_made(plan) and not plan.proof_obstacle
 
 
 def _at(version: str, backend: Backend, context: Context) -> Context:
