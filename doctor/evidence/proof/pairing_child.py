@@ -76,15 +76,27 @@ def written_bytes(llama: Any, function: str) -> dict[int, int]:
     return {offset: value for offset, value in enumerate(results[0]) if results[1][offset] == value}
 
 
+def plain_fields(struct: Any, start: int = 0) -> list[tuple[str, Any, range]]:
+    """Each field with its type and bytes. A nested struct gives its own, since its padding is not written."""
+    fields = []
+    for name, kind in struct._fields_:
+        field = getattr(struct, name)
+        offset = start + field.offset
+        if issubclass(kind, ctypes.Structure):
+            fields += plain_fields(kind, offset)
+        else:
+            fields.append((name, kind, range(offset, offset + field.size)))
+    return fields
+
+
 def layout_difference(struct: Any, written: dict[int, int]) -> str | None:
     alignment, expected = ctypes.alignment(struct), ctypes.sizeof(struct)
     size = (max(written, default=-1) + alignment) // alignment * alignment
     if size != expected:
         return f"{struct.__name__} is {size} bytes in the library and {expected} in the binding"
     unclaimed = dict(written)
-    for name, kind in struct._fields_:
-        field = getattr(struct, name)
-        values = [unclaimed.pop(offset, None) for offset in range(field.offset, field.offset + field.size)]
+    for name, kind, offsets in plain_fields(struct):
+        values = [unclaimed.pop(offset, None) for offset in offsets]
         if None in values or (kind is ctypes.c_bool and values not in ([0], [1])):
             return f"{struct.__name__}.{name} is not where the binding has it"
     for offset, value in unclaimed.items():
