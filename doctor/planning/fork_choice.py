@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from packaging.version import InvalidVersion, Version
-
 from .. import recipes
 from ..errors import usage_error
 from ..facts import Backend, Machine
@@ -17,7 +15,7 @@ from .fork_wheels import ForkWheel, build_objection, is_for_python, wheel_object
 from .plan import Context, CudaPlan, Plan, Release, SetupRequest, SourceBuild
 from .planner import make_plan
 from .ready_made import toolkits_with_runtime
-from .release import is_allowed
+from .release import is_allowed, newest_known, public_version
 from .shortcuts import setup_command
 from .windows import visual_cpp_obstacle
 
@@ -32,21 +30,14 @@ def fork_named(name: str) -> ForkRecipe:
     raise usage_error(f"--fork {name!r} is not a known fork. The known ones: {', '.join(recipes.forks())}.")
 
 
-def public_version(version: str) -> str | None:
-    """The version without a label such as +cu131, or None if it is no version."""
-    try:
-        return Version(version).public
-    except InvalidVersion:
-        return None
-
-
 def fork_plans(fork: ForkRecipe, machine: Machine, request: SetupRequest) -> list[Plan]:
     """Plans for the best backend and for one that could stand in. `plan_for` adds the release."""
     # The wheels are finished, so nothing about building one applies.
     variables = {name: value for name, value in machine.variables.items() if name != "CMAKE_ARGS"}
-    newest = max(recipes.releases().archives, key=numbers)
     context = Context(
-        replace(machine, variables=variables), replace(request, wheel=fork.repository), Release(newest, "")
+        replace(machine, variables=variables),
+        replace(request, wheel=fork.repository),
+        Release(newest_known(), ""),
     )
     plans = [make_plan(context)]
     best = plans[0].backend

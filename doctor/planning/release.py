@@ -73,16 +73,20 @@ def newest_known() -> str:
     return max(recipes.releases().archives, key=numbers)
 
 
-def _public(version: str) -> str | None:
-    """The version without a label such as +cu121, and in the index's spelling."""
+def public_version(version: str) -> str | None:
+    """The version without a label such as +cu121, or None if it is no version."""
     try:
-        parsed = Version(version)
+        return Version(version).public
     except InvalidVersion:
         return None
-    return next(
-        (known for known in recipes.releases().archives if Version(known) == Version(parsed.public)),
-        parsed.public,
-    )
+
+
+def _public(version: str) -> str | None:
+    """The public version, in the index's spelling."""
+    public = public_version(version)
+    if public is None:
+        return None
+    return next((known for known in recipes.releases().archives if Version(known) == Version(public)), public)
 
 
 def known_releases(allowed: str) -> list[str]:

@@ -15,10 +15,9 @@ from ..facts import ENGINE, System
 from ..findings import finding
 from ..machine.redaction import without_credentials
 from ..planning.plan import ReadyMade
-from ..versions import major, major_minor
+from ..versions import major_minor
 from .downloads import KeptFile, RemoteFile, entry_for, fetch_file, kept_file, named_url, project_files
-from .source import Download, Source, suitable_wheel
-from .toolchains import still_to_fetch
+from .source import Download, Source, cuda_runtime_downloads, suitable_wheel
 from .wheel_cache import Wheel, prebuilt_key
 
 _OS_IN_TAG = {"linux": "linux", "windows": "win", "macos": "macosx"}
@@ -50,10 +49,8 @@ class IndexSource(Source):
 
     def missing_files(self) -> list[Download]:
         downloads = [] if self._kept() else [Download("the prebuilt wheel", self.engine.download_mb)]
-        name = f"cuda-runtime-{major(self.engine.entry.cuda or '')}"
-        if self.engine.fetches_cuda_runtime and name in recipes.toolchains():
-            missing = still_to_fetch((name,), self.wanted.workspace.cache)
-            downloads += [Download(runtime.title, runtime.download_mb) for runtime in missing]
+        if self.engine.fetches_cuda_runtime:
+            downloads += cuda_runtime_downloads(self.engine.entry.cuda, self.wanted.workspace.cache)
         return downloads
 
     def produce(self, folder: Path) -> Wheel:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from .. import recipes
+from ..cache import Cache
 from ..engine_facts import Binary
 from ..engines.binaries import inspect_path, wheel_damage
 from ..engines.receipt import Receipt
@@ -16,8 +17,10 @@ from ..findings import finding
 from ..planning import cuda_rules
 from ..planning.compatibility import incompatibilities
 from ..planning.plan import Plan, SourceKind
+from ..versions import major
 from .downloads import KeptFile
 from .sharing import is_shared_member, libraries_of
+from .toolchains import still_to_fetch
 from .wheel_cache import Wheel
 from .workspace import Workspace
 
@@ -98,6 +101,14 @@ class Source(ABC):
     def dependencies(self, folder: Path) -> WheelSupply | None:
         """Wheels of the engine's dependencies, if the source has its own."""
         return None
+
+
+def cuda_runtime_downloads(toolkit: str | None, cache: Cache) -> list[Download]:
+    """NVIDIA's wheels with the runtime for a wheel of that CUDA version, unless the cache has them."""
+    name = f"cuda-runtime-{major(toolkit or '')}"
+    if name not in recipes.toolchains():
+        return []
+    return [Download(runtime.title, runtime.download_mb) for runtime in still_to_fetch((name,), cache)]
 
 
 def require_suitable(binary: Binary, wanted: Wanted, *, ptx_will_do: bool = False) -> None:
